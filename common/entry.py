@@ -1,0 +1,153 @@
+"""Reads the fields of a request entry: flat text, or one `json` or `msgpack` object."""
+
+import hashlib
+import json
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import msgpack
+
+from common.errors import RequestError, first_line, quote
+from common.request import Request, digest_of, is_valid_id, validate_request
+
+MAX_ENTRY_BYTES = 8 * 2**20
+MAX_NESTING = 64
+
+Fields = Sequence[tuple[bytes, bytes]]
+
+_NUMBERS = ("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "seed")
+_BOOLEANS = ("ignore_eos",)
+_JSON_TEXT = ("messages", "prompt_token_ids", "stop_token_ids", "chat_template_kwargs")
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Submission:
+    """What could be read of an entry. A refused one still has its id and metadata, if readable."""
+
+    id: str | None
+    digest: str
+    metadata: str | None
+    request: Request | RequestError
+
+
+def read_entry(fields: Fields) -> Submission:
+    body: dict[str, Any] = {}
+    request: Request | RequestError
+    digest = metadata = None
+    try:
+        _read_body(fields, body)
+        digest = digest_of(body)
+        request = validate_request(body)
+        digest = request.digest()
+    except RequestError as error:
+        request = error
+    if body.get("metadata") is not None:
+        with suppress(RequestError):
+            _check_plain("metadata", body["metadata"])
+            metadata = _metadata_text(body["metadata"], fields)
+    return Submission(
+        id=body["id"] if is_valid_id(body.get("id")) else None,
+        digest=digest or hashlib.sha256(msgpack.packb(fields)).hexdigest()[:32],
+        metadata=metadata,
+        request=request,
+    )
+
+
+def _read_body(fields: Fields, body: dict[str, Any]) -> None:
+    """Fills `body` as far as possible before it raises, so that an error finds its reader."""
+    body.update(
+        (name.decode(), value.decode(errors="replace")) for name, value in fields if name == b"id"
+    )
+    if (size := sum(len(name) + len(value) for name, value in fields)) > MAX_ENTRY_BYTES:
+        raise RequestError("too_large", f"the entry has {size} bytes; at most {MAX_ENTRY_BYTES}")
+    packed = [name.decode() for name, _ in fields if name in (b"json", b"msgpack")]
+    if not packed:
+        _read_flat(fields, body)
+    elif len(fields) == 1:
+        body.update(_read_object(packed[0], fields[0][1]))
+    else:
+        raise _invalid(packed[0], "holds the whole request, so it should be the only field")
+    for key, value in body.items():
+        _check_plain("field name", key)
+        _check_plain(key, value)
+
+
+def _read_object(form: str, data: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(data) if form == "json" else msgpack.unpackb(data)
+    except (ValueError, RecursionError, msgpack.UnpackException) as error:
+        raise _invalid(form, f"cannot be read: {first_line(error)}") from None
+    if not isinstance(value, dict):
+        raise _invalid(form, f"should hold an object, got {quote(value)}")
+    return value
+
+
+def _read_flat(fields: Fields, body: dict[str, Any]) -> None:
+    seen, problems = set(), []
+    for raw_name, raw_value in fields:
+        name = raw_name.decode(errors="backslashreplace")
+        if name in seen:
+            problems.append(_invalid(name, "is given twice"))
+        seen.add(name)
+        try:
+            body[name] = _from_text(name, raw_value.decode())
+        except UnicodeDecodeError as error:
+            problems.append(_invalid(name, f"is not UTF-8 at byte {error.start}"))
+        except (ValueError, RecursionError) as error:
+            problems.append(_invalid(name, f"should be JSON text: {first_line(error)}"))
+    if problems:
+        raise problems[0]
+
+
+def _from_text(name: str, text: str) -> object:
+    """A flat field's value. Text that does not convert is left for validation to refuse."""
+    if name in _JSON_TEXT:
+        return json.loads(text)
+    if name in _BOOLEANS:
+        return _TRUTH.get(text.lower(), text)
+    if name in _NUMBERS:
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(text)
+    if name in ("stop", "metadata"):
+        # Either may be plain text: the stop string `[1]` is no list of stop strings.
+        with suppress(ValueError, RecursionError):
+            value = json.loads(text)
+            if name == "metadata" and isinstance(value, dict | list):
+                return value
+            if isinstance(value, list) and all(isinstance(item, str) for item in value):
+                return value
+    return text
+
+
+def _check_plain(name: str, value: object, depth: int = 0) -> None:
+    """Refuses what JSON in UTF-8 could not write back."""
+    if depth > MAX_NESTING:
+        raise RequestError("too_large", f"{name[:80]}: nested deeper than {MAX_NESTING} levels")
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise _invalid(name, f"holds half a surrogate pair at {error.start}") from None
+    elif isinstance(value, dict | list):
+        for item in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_plain(name, item, depth + 1)
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise _invalid(name, f"should be a finite number, got {value}")
+    elif value is not None and not isinstance(value, int):
+        raise _invalid(name, f"holds a value that JSON does not have: {quote(value)}")
+
+
+def _metadata_text(metadata: object, fields: Fields) -> str:
+    if (as_sent := dict(fields).get(b"metadata")) is not None:
+        return as_sent.decode(errors="replace")
+    return metadata if isinstance(metadata, str) else json.dumps(metadata, ensure_ascii=False)
+
+
+def _invalid(name: str, problem: str) -> RequestError:
+    return RequestError("invalid_request", f"{name[:80]}: {problem}")

@@ -1,0 +1,77 @@
+"""The failures that users are told about, and the wording they share."""
+
+import difflib
+import reprlib
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic_core import ErrorDetails
+
+ErrorCode = Literal[
+    "invalid_request",
+    "too_large",
+    "model_not_found",
+    "overloaded",
+    "unavailable",
+    "timeout",
+    "internal",
+]
+
+
+class RequestError(Exception):
+    """Ends one request with an `error` event."""
+
+    def __init__(self, code: ErrorCode, message: str) -> None:
+        super().__init__(message)
+        self.code = code
+
+    @property
+    def retryable(self) -> bool:
+        return self.code in ("overloaded", "unavailable", "timeout")
+
+
+class FatalError(Exception):
+    """Ends a command with one line and no traceback."""
+
+    exit_code = 1
+
+
+class DrafterRefusedError(FatalError):
+    """A drafter does not fit the target. Its own exit code lets a launcher go on without it."""
+
+    exit_code = 4
+
+
+_short = reprlib.Repr()
+_short.maxstring = _short.maxother = 80
+_short.maxlevel = 2
+
+
+def quote(value: object) -> str:
+    """A user's value, escaped and cut to fit a message."""
+    return _short.repr(value)
+
+
+def did_you_mean(name: str, known: Iterable[str]) -> str:
+    by_lower = {candidate.lower(): candidate for candidate in known}
+    nearest = difflib.get_close_matches(name[:100].lower(), by_lower, n=1, cutoff=0.5)
+    return f"; did you mean '{by_lower[nearest[0]]}'?" if nearest else ""
+
+
+def first_line(error: BaseException) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)
+
+
+def field_path(detail: ErrorDetails) -> str:
+    steps = (f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in detail["loc"])
+    return "".join(steps).removeprefix(".")
+
+
+def cause(detail: ErrorDetails) -> str:
+    """Why pydantic refused a value. Our own validators word their whole message."""
+    if detail["type"] == "value_error":
+        return str(detail["ctx"]["error"])
+    if detail["type"] == "missing":
+        return "is required"
+    message = detail["msg"].removeprefix("Input ")
+    return f"{message[0].lower()}{message[1:]}, got {quote(detail['input'])}"

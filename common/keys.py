@@ -1,0 +1,35 @@
+"""The name of every Redis key."""
+
+from dataclasses import dataclass
+
+GROUP = "orchestrators"
+
+
+@dataclass(frozen=True)
+class Keys:
+    namespace: str
+
+    @property
+    def requests(self) -> str:
+        return f"{self.namespace}:requests"
+
+    @property
+    def cancel(self) -> str:
+        return f"{self.namespace}:cancel"
+
+    @property
+    def fleet(self) -> str:
+        return f"{self.namespace}:fleet"
+
+    @property
+    def members(self) -> str:
+        return f"{self.namespace}:members"
+
+    def member(self, name: str) -> str:
+        return f"{self.namespace}:member:{name}"
+
+    def inbox(self, name: str) -> str:
+        return f"{self.namespace}:inbox:{name}"
+
+    def results(self, request_id: str) -> str:
+        return f"{self.namespace}:results:{request_id}"

@@ -1,0 +1,106 @@
+"""What orchestrators and workers send each other, as versioned msgpack."""
+
+from collections.abc import Sequence
+from typing import Annotated, Literal
+
+import msgpack
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+
+from common.errors import cause, field_path, first_line, quote
+from common.sampling import Sampling
+from common.tree import MAX_NODES, TokenTree
+
+VERSION = 1
+
+Count = Annotated[int, Field(ge=0)]
+
+
+class MessageError(Exception):
+    """An inbox entry that this release cannot read."""
+
+
+class Header(BaseModel):
+    """Unknown fields are ignored, so adding an optional one needs no new version."""
+
+    model_config = ConfigDict(frozen=True)
+
+    request: str  # the entry id, which unlike a user's id is never used twice
+    owner: str  # the orchestrator, and so the inbox for the reply
+    round: int
+    traceparent: str
+
+
+class Job(Header):
+    """Work on a context: the `base` tokens that the worker already holds, then `tokens`."""
+
+    base: Count
+    tokens: list[Count]
+    num_prompt_tokens: Count
+    sampling: Sampling
+
+
+class DraftJob(Job):
+    type: Literal["draft"] = "draft"
+    max_nodes: int = Field(ge=0, le=MAX_NODES)  # 0 only reads the context
+    max_depth: Count
+
+
+class VerifyJob(Job):
+    type: Literal["verify"] = "verify"
+    tree: TokenTree
+
+
+class Release(Header):
+    type: Literal["release"] = "release"
+
+
+class Reply(Header):
+    worker: str
+
+
+class Drafted(Reply):
+    type: Literal["drafted"] = "drafted"
+    tree: TokenTree
+
+
+class Verified(Reply):
+    type: Literal["verified"] = "verified"
+    path: list[Count]
+    bonus: Count
+
+
+class Miss(Reply):
+    """The worker lacks the job's base, and needs the whole context."""
+
+    type: Literal["miss"] = "miss"
+
+
+class Failed(Reply):
+    type: Literal["failed"] = "failed"
+    reason: str
+
+
+Message = DraftJob | VerifyJob | Release | Drafted | Verified | Miss | Failed
+_batch = TypeAdapter(list[Annotated[Message, Field(discriminator="type")]])
+
+
+def encode(messages: Sequence[Header]) -> bytes:
+    """Messages that are encoded together arrive together, and so share a pass."""
+    body = {"version": VERSION, "messages": [message.model_dump() for message in messages]}
+    data: bytes = msgpack.packb(body)
+    return data
+
+
+def decode(data: bytes) -> list[Message]:
+    try:
+        body = msgpack.unpackb(data)
+    except (ValueError, msgpack.UnpackException) as error:
+        raise MessageError(f"not msgpack: {first_line(error)}") from None
+    version = body.get("version") if isinstance(body, dict) else None
+    if version != VERSION:
+        raise MessageError(f"version {quote(version)}, and this release reads {VERSION}")
+    try:
+        return _batch.validate_python(body.get("messages"))
+    except ValidationError as error:
+        detail = error.errors()[0]
+        raise MessageError(f"messages{field_path(detail)}: {cause(detail)}") from None

@@ -1,0 +1,147 @@
+"""The connection to Redis, and the one place where stream replies are parsed."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+from urllib.parse import urlsplit
+
+import structlog
+from redis import exceptions
+from redis.asyncio import BlockingConnectionPool, Redis
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from common.errors import FatalError, first_line
+from common.keys import GROUP, Keys
+from common.settings import LOCAL_REDIS_URL, Settings
+
+BLOCK_MS = 1000
+SOCKET_TIMEOUT_S = 10
+MAX_CONNECTIONS = 32
+
+# Failures that pass without our doing: Redis is away, full, busy or failing over.
+TRANSIENT = (
+    exceptions.ConnectionError,
+    exceptions.TimeoutError,
+    exceptions.OutOfMemoryError,
+    exceptions.ReadOnlyError,
+)
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    fields: list[tuple[bytes, bytes]]
+
+    def text(self) -> dict[str, str]:
+        return {k.decode(errors="replace"): v.decode(errors="replace") for k, v in self.fields}
+
+
+def entry_time(entry_id: str) -> int:
+    """When Redis took an entry, in milliseconds."""
+    return int(entry_id.partition("-")[0])
+
+
+class Streams:
+    def __init__(self, redis: Redis, keys: Keys) -> None:
+        self.redis = redis
+        self.keys = keys
+        # redis-py would make a dict of the fields, which hides a repeated one.
+        for command in ("XREAD", "XREADGROUP", "XRANGE"):
+            redis.set_response_callback(command, lambda response, **kwargs: response)
+
+    async def read(self, key: str, after: str, *, block: bool) -> list[Entry]:
+        wait = ("BLOCK", BLOCK_MS) if block else ()
+        reply = await self.redis.execute_command("XREAD", *wait, "STREAMS", key, after)
+        return _entries(reply[0][1]) if reply else []
+
+    async def read_group(self, key: str, consumer: str, after: str, count: int) -> list[Entry]:
+        """New entries if `after` is `>`; else those that `consumer` already holds."""
+        options = ("GROUP", GROUP, consumer, "COUNT", count, "BLOCK", BLOCK_MS)
+        reply = await self.redis.execute_command("XREADGROUP", *options, "STREAMS", key, after)
+        return _entries(reply[0][1]) if reply else []
+
+    async def first(self, key: str) -> Entry | None:
+        reply = await self.redis.execute_command("XRANGE", key, "-", "+", "COUNT", 1)
+        return next(iter(_entries(reply)), None)
+
+    async def create_group(self, key: str) -> None:
+        try:
+            await self.redis.xgroup_create(key, GROUP, id="0", mkstream=True)
+        except exceptions.ResponseError as error:
+            if "BUSYGROUP" not in str(error):
+                raise
+
+    async def warn_of_eviction(self) -> None:
+        try:
+            memory = await self.redis.info("memory")
+        except exceptions.ResponseError:
+            return  # an ACL may forbid INFO
+        if memory.get("maxmemory") and memory.get("maxmemory_policy") != "noeviction":
+            log.warning("Redis may evict requests and results; set maxmemory-policy noeviction")
+
+
+@asynccontextmanager
+async def connect(settings: Settings) -> AsyncIterator[Streams]:
+    url = settings.redis_url or LOCAL_REDIS_URL
+    try:
+        # Every default that redis-py has changed between releases is stated. It must not retry
+        # by itself: only the caller knows whether a command is safe to send twice.
+        pool = BlockingConnectionPool.from_url(
+            url,
+            protocol=2,
+            max_connections=MAX_CONNECTIONS,
+            timeout=None,
+            socket_timeout=SOCKET_TIMEOUT_S,
+            socket_connect_timeout=5,
+            retry=Retry(NoBackoff(), 0),
+        )
+        pool.make_connection()
+    except (ValueError, TypeError):
+        # The parser's message may quote the password.
+        raise FatalError(
+            "wrong setting redis_url: should look like redis://[user:password@]host:port/db, "
+            "with special characters percent-encoded"
+        ) from None
+    redis = Redis.from_pool(pool)
+    try:
+        try:
+            await redis.ping()
+        except (exceptions.RedisError, OSError) as error:
+            raise FatalError(
+                f"cannot reach Redis at {without_secrets(url)}: {first_line(error)}"
+            ) from None
+        yield Streams(redis, Keys(settings.namespace))
+    finally:
+        await redis.aclose()
+
+
+async def persist(operation: Callable[[], Awaitable[T]]) -> T:
+    """Repeats `operation`, which must be safe to repeat, until Redis answers."""
+    delay_s = 0.05
+    while True:
+        try:
+            return await operation()
+        except TRANSIENT as error:
+            if delay_s == 0.05:
+                log.warning("waiting for Redis", cause=first_line(error))
+            await asyncio.sleep(delay_s)
+            delay_s = min(2 * delay_s, 1.0)
+
+
+def without_secrets(url: str) -> str:
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rpartition('@')[2]}"
+
+
+def _entries(reply: Any) -> list[Entry]:
+    # A pending entry that was deleted comes back without fields.
+    return [
+        Entry(entry_id.decode(), list(zip(flat[::2], flat[1::2], strict=True)) if flat else [])
+        for entry_id, flat in reply or ()
+    ]
