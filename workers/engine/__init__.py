@@ -1,0 +1,1 @@
+"""Runs a model over many sequences and trees at once. Only this package knows the device."""

@@ -1,0 +1,81 @@
+"""Attention over the KV cache, with a tree mask."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
+
+from workers.engine.batch import Batch, Segment
+
+ATTENTION = "specfleet"
+
+
+def attend(
+    batch: Batch,
+    layer: int,
+    query: Tensor,  # [heads, rows, dim]
+    key: Tensor,  # [kv heads, rows, dim]
+    value: Tensor,
+    scale: float,
+    softcap: float | None = None,
+) -> Tensor:  # [rows, heads, dim]
+    keys, values = batch.cache.layers[layer]
+    keys.index_copy_(1, batch.slots, key)
+    values.index_copy_(1, batch.slots, value)
+    num_heads, _, dim = query.shape
+    num_kv_heads, window = key.shape[0], batch.windows[layer]
+    outputs = []
+    for segment in batch.segments:
+        if window not in segment.masks:
+            segment.masks[window] = _mask(segment, window, num_heads // num_kv_heads, query)
+        mask = segment.masks[window]
+        # Heads that share their keys become more rows of one head, so the keys are read once.
+        q = query[:, segment.rows].reshape(1, num_kv_heads, -1, dim)
+        k, v = _read(keys, segment.runs), _read(values, segment.runs)
+        if softcap is None:
+            output = scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)
+        else:
+            scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap
+            scores = scores if mask is None else scores + mask
+            output = scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+        outputs.append(output.reshape(num_heads, -1, dim).transpose(0, 1))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
+
+
+def _read(pool: Tensor, runs: list[slice]) -> Tensor:
+    """A view, unless the sequence has outgrown its first run."""
+    if len(runs) == 1:
+        return pool[None, :, runs[0]]
+    return torch.cat([pool[None, :, run] for run in runs], dim=2)
+
+
+def _mask(segment: Segment, window: int | None, group: int, like: Tensor) -> Tensor | None:
+    visible = segment.visible
+    if window is not None:
+        # By position, not by slot: a node lies further along in the cache than in the text.
+        positions = segment.key_positions
+        visible = visible & (positions[-len(visible) :, None] - positions < window)
+    if visible.all():
+        return None
+    mask = torch.zeros(visible.shape, dtype=like.dtype).masked_fill_(~visible, -torch.inf)
+    return mask.to(like.device).repeat(group, 1)
+
+
+def _for_transformers(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    batch: Batch,
+    scaling: float,
+    softcap: float | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    return attend(batch, module.layer_idx, query[0], key[0], value[0], scaling, softcap)[None], None
+
+
+AttentionInterface.register(ATTENTION, _for_transformers)

@@ -1,0 +1,34 @@
+"""Runs transformers' own model class, with our kernels and our attention inside it."""
+
+from typing import Any
+
+from torch import Tensor, nn
+
+from workers.engine.batch import Batch
+from workers.engine.packing import PackedLinear, Packer, matrices
+
+
+class StockDecoder:
+    def __init__(self, model: Any, packer: Packer) -> None:
+        linears = matrices(model)
+        # Largest first: its float32 copy then comes while the least is in memory.
+        names = sorted(linears, key=lambda name: -linears[name].weight.numel())
+        for name, linear in zip(names, packer.pack([[linears[n]] for n in names]), strict=True):
+            model.set_submodule(name, PackedLinear(linear))
+        for name, module in list(model.named_modules()):
+            if isinstance(module, nn.Embedding):
+                model.set_submodule(name, packer.embedding(module))
+            else:
+                packer.place_own([module])
+        self._model = model
+
+    def __call__(self, batch: Batch) -> Tensor:  # [logit rows, vocabulary]
+        output = self._model(
+            input_ids=batch.tokens[None],
+            position_ids=batch.positions[None],
+            use_cache=False,
+            logits_to_keep=batch.logit_rows,
+            batch=batch,
+        )
+        logits: Tensor = output.logits[0]
+        return logits

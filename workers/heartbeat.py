@@ -1,0 +1,39 @@
+"""Announces a worker from a thread of its own, so that a long pass is not taken for death."""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from common.errors import FatalError
+from common.registry import HEARTBEAT_S, Member, Registry
+from common.settings import Settings
+from common.streams import TRANSIENT, connect
+
+
+@contextmanager
+def heartbeat(settings: Settings, describe: Callable[[], Member]) -> Iterator[None]:
+    stopped = threading.Event()
+
+    async def beat() -> None:
+        async with connect(settings) as streams:
+            registry = Registry(streams)
+            while not stopped.is_set():
+                await registry.announce(describe())
+                stopped.wait(HEARTBEAT_S)  # this thread's loop has nothing else to do
+            await registry.leave(describe().name)
+
+    def run() -> None:
+        while not stopped.is_set():
+            # The serving loop meets the same failure, and reports it.
+            with suppress(FatalError, *TRANSIENT):
+                asyncio.run(beat())
+            stopped.wait(HEARTBEAT_S / 4)
+
+    thread = threading.Thread(target=run, name="heartbeat", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        stopped.set()
+        thread.join(2 * HEARTBEAT_S)

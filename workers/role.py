@@ -1,0 +1,34 @@
+"""What the scheduler needs from a draft or target role."""
+
+from typing import Any, Protocol
+
+from torch import Tensor
+
+from common.messages import Job, Reply
+from workers.engine.sequence import Sequence
+
+
+class Task(Protocol):
+    """One job in progress. It asks for rows by adding nodes to its sequence's tree."""
+
+    def advance(self, logits: Tensor) -> Reply | None:
+        """Takes the rows that it asked for, and replies or asks for more."""
+
+    def without_room(self) -> Reply | None:
+        """The reply to give when there is no KV for it, or None to wait for some."""
+
+
+class Role(Protocol):
+    def begin(self, job: Job, sequence: Sequence, previous: Task | None) -> Task | Reply:
+        """Commits the job's tokens to `sequence`. Raises ValueError for a job it cannot do."""
+
+
+def reply_to(job: Job, worker: str) -> dict[str, Any]:
+    """The fields that every reply to `job` has."""
+    return {
+        "request": job.request,
+        "owner": job.owner,
+        "round": job.round,
+        "traceparent": job.traceparent,
+        "worker": worker,
+    }
