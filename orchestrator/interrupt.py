@@ -1,0 +1,35 @@
+"""Ends a request's waiting from outside, but never in the middle of writing an event."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+
+class CancelledByUserError(Exception):
+    pass
+
+
+class Interrupt:
+    def __init__(self) -> None:
+        self._reason: Exception | None = None
+        self._scope: asyncio.Timeout | None = None
+
+    def set(self, reason: Exception) -> None:
+        """The first reason stands."""
+        if self._reason is None:
+            self._reason = reason
+            if self._scope:
+                self._scope.reschedule(0)
+
+    @asynccontextmanager
+    async def allowed(self) -> AsyncIterator[None]:
+        """Raises the reason from this block, whether it was set before or during it."""
+        if self._reason:
+            raise self._reason
+        try:
+            async with asyncio.timeout(None) as self._scope:
+                yield
+        except TimeoutError as error:
+            raise self._reason or error from None
+        finally:
+            self._scope = None

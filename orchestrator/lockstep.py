@@ -1,0 +1,49 @@
+"""Keeps the requests that share a target in step."""
+
+import asyncio
+
+# Longer than drafting takes. A request that is later than this misses one pass.
+MAX_HOLD_S = 1.0
+
+
+class Lockstep:
+    """Holds verify jobs until all are ready, so that they share a pass.
+
+    Left alone, two requests take turns for ever: one drafts while the other is verified.
+    A request joins after its prefill, so that a long prompt holds nobody up.
+    """
+
+    def __init__(self, max_hold_s: float = MAX_HOLD_S) -> None:
+        self._max_hold_s = max_hold_s
+        self._awaited: set[str] = set()
+        self._arrived: set[str] = set()
+        self._gate = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def join(self, request: str) -> None:
+        self._awaited.add(request)
+
+    def leave(self, request: str) -> None:
+        self._awaited.discard(request)
+        self._arrived.discard(request)
+        if not self._awaited:
+            self._open()
+
+    async def arrive(self, request: str) -> None:
+        if request not in self._awaited:
+            return
+        self._awaited.remove(request)
+        self._arrived.add(request)
+        gate = self._gate
+        if not self._awaited:
+            self._open()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(self._max_hold_s, self._open)
+        await gate.wait()
+
+    def _open(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._gate.set()
+        self._gate, self._timer = asyncio.Event(), None
+        self._awaited, self._arrived = self._arrived, set()

@@ -1,0 +1,97 @@
+"""Turns a request's prompt, messages or ids into tokens."""
+
+import inspect
+from pathlib import Path
+
+from common.errors import FatalError, RequestError, first_line
+from common.model_card import ModelCard
+from common.request import Request
+
+_PROBE = [{"role": "user", "content": "?"}]
+
+
+class PromptEncoder:
+    def __init__(self, card: ModelCard, chat_template: str | None = None) -> None:
+        self._card, self._tokenizer = card, card.tokenizer
+        self._template = _read_template(chat_template) if chat_template else None
+        self._longest_token = max(map(len, self._tokenizer.get_vocab()))
+        # These would reach transformers as options, such as another template, not as variables.
+        options = inspect.signature(self._tokenizer.apply_chat_template).parameters
+        self._reserved = {*options, "self", "messages", "conversations"}
+        if self._template:
+            try:
+                self._tokenizer.apply_chat_template(_PROBE, chat_template=self._template)
+            except Exception as error:
+                raise FatalError(f"wrong setting chat_template: {first_line(error)}") from None
+
+    def encode(self, request: Request) -> list[int]:
+        field = prompt_field(request)
+        if request.prompt_token_ids is not None:
+            tokens = request.prompt_token_ids
+        elif request.prompt is not None:
+            self._check_size(field, len(request.prompt))
+            tokens = self._tokenizer.encode(request.prompt, verbose=False)
+        else:
+            tokens = self._encode_chat(request)
+        if not tokens:
+            raise RequestError("invalid_request", f"{field}: is empty")
+        check_token_ids(field, tokens, self._card.vocab_size)
+        return tokens
+
+    def _encode_chat(self, request: Request) -> list[int]:
+        if not (self._template or self._tokenizer.chat_template):
+            raise RequestError(
+                "invalid_request",
+                "messages: the model has no chat template; send a raw prompt (--raw), "
+                "or start the fleet with --chat-template",
+            )
+        if taken := sorted(self._reserved & request.chat_template_kwargs.keys()):
+            raise RequestError("invalid_request", f"chat_template_kwargs.{taken[0]}: is reserved")
+        messages = request.messages or []
+        self._check_size("messages", sum(len(message.content) for message in messages))
+        try:
+            tokens: list[int] = self._tokenizer.apply_chat_template(
+                [message.model_dump(exclude_none=True) for message in messages],
+                chat_template=self._template,
+                add_generation_prompt=True,
+                sanitize_control_tokens=True,  # `<|im_end|>` in a message stays text
+                return_dict=False,
+                **request.chat_template_kwargs,
+            )
+        except Exception as error:  # a template can raise anything
+            raise RequestError(
+                "invalid_request", f"messages: the chat template refused them: {first_line(error)}"
+            ) from None
+        return tokens
+
+    def _check_size(self, field: str, num_characters: int) -> None:
+        """Spares tokenising megabytes that cannot fit however they split."""
+        if num_characters > self._card.max_context * self._longest_token:
+            raise RequestError(
+                "too_large",
+                f"{field}: {num_characters} characters cannot fit the context "
+                f"of {self._card.max_context} tokens",
+            )
+
+
+def prompt_field(request: Request) -> str:
+    if request.prompt is not None:
+        return "prompt"
+    return "messages" if request.messages is not None else "prompt_token_ids"
+
+
+def check_token_ids(field: str, tokens: list[int], vocab_size: int) -> None:
+    if (largest := max(tokens, default=0)) >= vocab_size:
+        raise RequestError(
+            "invalid_request",
+            f"{field}: the token id {largest} is outside the model's vocabulary of {vocab_size}",
+        )
+
+
+def _read_template(setting: str) -> str:
+    if "{{" in setting or "{%" in setting:
+        return setting
+    try:
+        return Path(setting).read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise FatalError(f"wrong setting chat_template: cannot read {setting}: {error}") from None
