@@ -1,0 +1,42 @@
+PYTHON ?= python3
+PROMPT ?= Write a Python function that checks whether a number is prime, and explain it briefly.
+export PROMPT
+
+BIN := .venv/bin
+PIP := $(BIN)/python -m pip install --disable-pip-version-check
+CPU_TORCH := torch==2.13.0+cpu
+
+.PHONY: run test install lint bench clean
+
+run: install
+	$(BIN)/specfleet generate --temperature 0 --max-tokens 256 $(ARGS) -- "$$PROMPT"
+
+test: install
+	$(BIN)/python -m pytest $(ARGS)
+
+install: .venv/.installed
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python benchmarks/decode_rate.py $(ARGS)
+
+clean:
+	rm -rf .venv build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+
+# On Linux the default torch brings gigabytes of CUDA libraries. Without a GPU, take the CPU
+# build: from the index that pip is set up with if that has it, and else from PyTorch's own.
+.venv/.installed: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "specfleet needs Python 3.11 or newer; try make PYTHON=python3.12")'
+	$(PYTHON) -m venv .venv
+	@if [ "$$(uname -s)" = Linux ] && ! nvidia-smi -L >/dev/null 2>&1; then \
+		echo "No GPU found: installing the CPU build of torch"; \
+		$(PIP) --no-deps '$(CPU_TORCH)' 2>/dev/null || \
+		$(PIP) --no-deps '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu; \
+	fi
+	$(PIP) --editable '.[dev]'
+	@touch $@

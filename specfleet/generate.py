@@ -1,0 +1,91 @@
+"""`specfleet generate`: one answer, streamed to the terminal."""
+
+import asyncio
+import json
+import re
+import sys
+import time
+from contextlib import suppress
+from typing import Any
+
+import structlog
+from redis.exceptions import RedisError
+
+from common.entry import read_entry
+from common.errors import FatalError, RequestError
+from common.registry import Registry, is_ready
+from common.settings import Settings
+from common.streams import connect
+from specfleet import protocol
+from specfleet.launcher import local_fleet
+
+# A model's text must not be able to command the terminal.
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+log = structlog.get_logger()
+
+
+async def generate(
+    settings: Settings, request: dict[str, Any], *, num_drafts: int, as_json: bool
+) -> None:
+    # A request that is wrong in itself is refused before any model loads.
+    checked = read_entry([(b"json", json.dumps(request).encode())]).request
+    if isinstance(checked, RequestError):
+        last = {"type": "error", "code": checked.code, "retryable": False, "message": str(checked)}
+    elif settings.redis_url:
+        last = await _stream(settings, request, quiet=as_json)
+    else:
+        num_drafts = num_drafts if checked.speculation == "auto" else 0
+        async with local_fleet(settings, num_drafts=num_drafts) as fleet:
+            last = await fleet.watch(_stream(fleet.settings, request, quiet=as_json))
+    if as_json:
+        print(json.dumps(last))
+    if last["type"] == "error":
+        raise FatalError(f"{last['message']} ({last['code']})")
+
+
+async def _stream(settings: Settings, request: dict[str, Any], *, quiet: bool) -> dict[str, Any]:
+    async with connect(settings) as streams:
+        if not is_ready(await Registry(streams).members()):
+            log.warning("waiting for an orchestrator and a target", namespace=settings.namespace)
+        request_id = await protocol.submit(streams, request)
+        start: dict[str, Any] = {}
+        event: dict[str, Any] = {}
+        arrivals: list[float] = []
+        try:
+            async for event in protocol.read_events(streams, request_id):
+                if event["type"] == "start":
+                    start = event
+                elif event["type"] == "tokens":
+                    arrivals.append(time.monotonic())
+                    if not quiet:
+                        _show(event["text"])
+        finally:
+            if event.get("type") not in ("done", "error"):
+                with suppress(RedisError, TimeoutError):
+                    await asyncio.wait_for(protocol.cancel(streams, request_id), 2)
+            if arrivals and not quiet:
+                _show("\n")
+    if event["type"] == "done":
+        _log_summary(start, event, arrivals[-1] - arrivals[0] if arrivals else 0.0)
+    return event
+
+
+def _show(text: str) -> None:
+    if sys.stdout.isatty():
+        text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text.replace("\r\n", "\n"))
+    sys.stdout.buffer.write(text.encode(sys.stdout.encoding, errors="backslashreplace"))
+    sys.stdout.flush()
+
+
+def _log_summary(start: dict[str, Any], done: dict[str, Any], decode_s: float) -> None:
+    num_tokens = len(done["token_ids"])
+    rate = {"tokens_per_s": round((num_tokens - 1) / decode_s, 1)} if decode_s > 0.01 else {}
+    log.info(
+        "done",
+        finish_reason=done["finish_reason"],
+        tokens=num_tokens,
+        target_passes=done["stats"]["target_passes"],
+        **rate,
+        seed=start["seed"],
+    )

@@ -1,0 +1,142 @@
+"""A whole fleet on this machine, as child processes."""
+
+import asyncio
+import os
+import socket
+from collections.abc import AsyncIterator, Coroutine
+from contextlib import asynccontextmanager, suppress
+from typing import Any, TypeVar
+
+import structlog
+
+from common.errors import DrafterRefusedError, FatalError
+from common.registry import Registry
+from common.settings import ENV_PREFIX, Settings
+from common.streams import connect, persist
+from specfleet.children import Child, stop_children
+from specfleet.private_redis import find_server
+
+_POLL_S = 0.1
+
+log = structlog.get_logger()
+T = TypeVar("T")
+
+
+class ChildFailedError(FatalError):
+    """A child has printed its own line on why it ended, so there is nothing to add."""
+
+
+class LocalFleet:
+    def __init__(self, settings: Settings, *, log_requests: bool) -> None:
+        self.settings = settings
+        self._log_requests = log_requests
+        self.children: list[Child] = []
+        self._is_up = False
+
+    async def watch(self, work: Coroutine[Any, Any, T]) -> T:
+        """Does `work`, unless the fleet loses a process that it cannot do without."""
+        task = asyncio.ensure_future(work)
+        try:
+            while not (await asyncio.wait([task], timeout=_POLL_S))[0]:
+                self._check_children()
+            return task.result()
+        finally:
+            task.cancel()
+            await asyncio.wait([task])
+
+    async def start(self, num_targets: int, num_drafts: int, redis_port: int) -> None:
+        if self.settings.redis_url is None:
+            await self._start_redis(redis_port)
+        async with connect(self.settings) as streams:
+            registry = Registry(streams)
+            # One role after another. A wrong model is then reported once and early, downloads
+            # and progress bars do not mix, and each kernel probe has the cores to itself.
+            for role, count in (
+                ("orchestrator", 1),
+                ("draft", num_drafts),
+                ("target", num_targets),
+            ):
+                pids = {self._spawn(role, ["specfleet", role]).process.pid for _ in range(count)}
+                while pids & {child.process.pid for child in self.children}:
+                    await asyncio.sleep(_POLL_S)
+                    members = await persist(registry.members)
+                    pids -= {m.pid for m in members if m.host == socket.gethostname()}
+        self._is_up = True
+
+    def stop(self) -> None:
+        # The orchestrator writes its last events before the workers and Redis go.
+        for roles in (("orchestrator",), ("draft", "target"), ("redis",)):
+            stop_children([child for child in self.children if child.role in roles])
+
+    async def _start_redis(self, preferred_port: int) -> None:
+        port = _free_port(preferred_port)
+        self._spawn("redis", ["specfleet.private_redis", str(port)])
+        self.settings = self.settings.model_copy(update={"redis_url": f"redis://127.0.0.1:{port}"})
+        if server := find_server():
+            log.info("starting a private Redis", server=server, port=port)
+        else:
+            log.warning(
+                "no redis-server or valkey-server on PATH, so the embedded fallback (fakeredis) "
+                "serves; it is slower",
+                port=port,
+            )
+        while True:
+            with suppress(FatalError):
+                async with connect(self.settings):
+                    return
+            await asyncio.sleep(_POLL_S / 4)
+
+    def _spawn(self, role: str, arguments: list[str]) -> Child:
+        # Settings go by environment: a command line would show a password to every user.
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(ENV_PREFIX)}
+        settings = self.settings
+        if role == "orchestrator" and not self._log_requests and settings.log_level == "info":
+            settings = settings.model_copy(update={"log_level": "warning"})
+        self.children.append(Child(role, arguments, inherited | settings.to_environment()))
+        return self.children[-1]
+
+    def _check_children(self) -> None:
+        for child in list(self.children):
+            if (code := child.process.poll()) is None:
+                continue
+            stop_children([child])
+            self.children.remove(child)
+            ending = f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
+            has_peer = any(other.role == child.role for other in self.children)
+            if code == DrafterRefusedError.exit_code:
+                log.warning("serving without that drafter")
+            elif self._is_up and (child.role == "draft" or has_peer):
+                log.warning(f"a {child.role} worker {ending}; serving without it")
+            elif code == FatalError.exit_code:
+                raise ChildFailedError
+            else:
+                hint = "; the machine may be out of memory" if code == -9 else ""
+                raise FatalError(f"the {child.role} process {ending}{hint}")
+
+
+@asynccontextmanager
+async def local_fleet(
+    settings: Settings,
+    *,
+    num_targets: int = 1,
+    num_drafts: int = 1,
+    redis_port: int = 0,
+    log_requests: bool = False,
+) -> AsyncIterator[LocalFleet]:
+    """Ready on entry. A private Redis takes `redis_port` if that is free, and else any."""
+    fleet = LocalFleet(settings, log_requests=log_requests)
+    try:
+        await fleet.watch(fleet.start(num_targets, num_drafts, redis_port))
+        yield fleet
+    finally:
+        fleet.stop()
+
+
+def _free_port(preferred: int) -> int:
+    try:
+        probe = socket.create_server(("127.0.0.1", preferred))
+    except OSError:
+        probe = socket.create_server(("127.0.0.1", 0))
+    with probe:
+        port: int = probe.getsockname()[1]
+        return port

@@ -1,0 +1,47 @@
+"""Runs one role in this process."""
+
+import os
+import sys
+from typing import Literal
+
+from common.logs import configure_logging
+from common.model_card import load_card
+from common.registry import Member, Registry
+from common.settings import Settings
+from common.streams import connect
+from common.telemetry import tracing
+from specfleet import signals
+
+
+def run_orchestrator(settings: Settings) -> None:
+    from orchestrator.service import Orchestrator
+
+    configure_logging(settings, "orchestrator")
+    signals.run(read_members(settings))  # an unreachable Redis is reported before any download
+    # transformers would import torch, which costs seconds and 200 MB, only because it is there.
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    card = load_card(settings.target)
+
+    async def serve() -> None:
+        async with connect(settings) as streams:
+            await Orchestrator(settings, card, streams, tracer).serve()
+
+    with tracing("orchestrator") as tracer:
+        signals.run(serve())
+
+
+def run_worker(role: Literal["draft", "target"], settings: Settings) -> None:
+    configure_logging(settings, role)
+    members = signals.run(read_members(settings))
+    # Idle OpenMP threads spin for milliseconds, on cores that the other worker needs by then.
+    # This is long enough to bridge the gaps within a pass. It must be set before torch loads.
+    os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+    from workers.service import load_worker
+
+    with tracing(role) as tracer:
+        signals.run(load_worker(role, settings, members).serve(tracer))
+
+
+async def read_members(settings: Settings) -> list[Member]:
+    async with connect(settings) as streams:
+        return await Registry(streams).members()
