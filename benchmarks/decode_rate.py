@@ -29,6 +29,7 @@ from specfleet.private_redis import find_server
 
 Request = dict[str, Any]
 MODES = ("speculation auto", "speculation off", "transformers")
+PROMPTS = Path(__file__).with_name("prompts.jsonl")
 WARM_UP = {"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 8}
 
 
@@ -46,8 +47,8 @@ class Run:
 
 
 def decode_rate(runs: list[Run]) -> float:
-    """Tokens after each request's first, over the time from its first token to its last."""
-    decoded = sum(len(run.tokens) - 1 for run in runs)
+    """Tokens after each request's first pass, over the time from that pass to its last."""
+    decoded = sum(at > run.times[0] for run in runs for at in run.times)
     return decoded / sum(run.times[-1] - run.times[0] for run in runs) if decoded else float("nan")
 
 
@@ -138,14 +139,14 @@ def report(runs: dict[str, list[Run]]) -> bool:
             f"{sum(run.times[-1] - run.started_at for run in own) / len(own):.2f}",
             f"{num_equal} of {len(own)}",
         )
-    Console().print(table)
+    Console(width=120).print(table)
     return all_equal
 
 
 def main(
     workload: Annotated[
         Path, typer.Argument(exists=True, help="JSONL requests with messages and max_tokens.")
-    ] = Path(__file__).with_name("prompts.jsonl"),
+    ] = PROMPTS,
     first: Annotated[int | None, typer.Option(min=1, help="Only the first N requests.")] = None,
 ) -> None:
     lines = workload.read_text(encoding="utf-8-sig").split("\n")

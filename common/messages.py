@@ -41,7 +41,7 @@ class Job(Header):
 
 class DraftJob(Job):
     type: Literal["draft"] = "draft"
-    max_nodes: int = Field(ge=0, le=MAX_NODES)  # 0 only reads the context
+    max_nodes: int = Field(ge=0, le=MAX_NODES)
     max_depth: Count
 
 

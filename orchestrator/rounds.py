@@ -43,7 +43,6 @@ class Rounds:
         self._budget = Budget(fleet.settings.max_tree_nodes)
         self._target: Route | None = None
         self._drafter: Route | None = None
-        self._drafter_is_late = False
         self._number = 0
 
     async def run_one(self) -> None:
@@ -64,19 +63,12 @@ class Rounds:
         max_nodes = self._budget.nodes(worker.member.tree_rows, worker.load)
         max_depth = state.num_remaining - 1  # the bonus takes the last place
         wanted = state.request.speculation == "auto" and max_nodes and max_depth
-        if not wanted or self._budget.resting or not (drafter := await self._idle_drafter()):
+        if not wanted or self._budget.resting or not (drafter := self._idle_drafter()):
             return TokenTree()
         with self._step("draft") as (span, traceparent):
-            job = partial(
-                DraftJob, round=self._number, traceparent=traceparent, max_depth=max_depth
-            )
-            if not state.num_output_tokens:
-                # The first token does not wait: the drafter reads the prompt while the target does.
-                drafter.ask(partial(job, max_nodes=0))
-                return TokenTree()
-            drafter.ask(partial(job, max_nodes=max_nodes))
+            limits = {"max_nodes": max_nodes, "max_depth": max_depth}
+            drafter.ask(partial(DraftJob, round=self._number, traceparent=traceparent, **limits))
             reply = await drafter.answer(self._fleet.settings.draft_timeout_s)
-            self._drafter_is_late = drafter.unanswered
             tree = reply.tree if isinstance(reply, Drafted) else TokenTree()
             tree = tree.subtree(
                 node
@@ -130,19 +122,15 @@ class Rounds:
         self._target = self._route(worker)
         return self._target
 
-    async def _idle_drafter(self) -> Route | None:
-        """A drafter that has missed its deadline is not waited for again until it answers."""
+    def _idle_drafter(self) -> Route | None:
+        """A drafter that has missed its deadline gets no more jobs until it answers."""
         num_tokens = len(self._state.tokens)
         if drafter := self._drafter:
             if drafter.worker.alive and num_tokens <= drafter.worker.member.max_context:
-                timeout_s = 0 if self._drafter_is_late else self._fleet.settings.draft_timeout_s
-                await drafter.answer(timeout_s)
-                self._drafter_is_late = drafter.unanswered
                 return None if drafter.unanswered else drafter
             drafter.close(self._traceparent)
         worker = self._fleet.router.choose("draft", num_tokens)
         self._drafter = self._route(worker) if worker else None
-        self._drafter_is_late = False
         return self._drafter
 
     def _route(self, worker: Worker) -> Route:

@@ -51,13 +51,13 @@ async def _stream(settings: Settings, request: dict[str, Any], *, quiet: bool) -
         request_id = await protocol.submit(streams, request)
         start: dict[str, Any] = {}
         event: dict[str, Any] = {}
-        arrivals: list[float] = []
+        arrivals: list[tuple[float, int]] = []  # when, and how many tokens
         try:
             async for event in protocol.read_events(streams, request_id):
                 if event["type"] == "start":
                     start = event
                 elif event["type"] == "tokens":
-                    arrivals.append(time.monotonic())
+                    arrivals.append((time.monotonic(), len(event["token_ids"])))
                     if not quiet:
                         _show(event["text"])
         finally:
@@ -67,7 +67,7 @@ async def _stream(settings: Settings, request: dict[str, Any], *, quiet: bool) -
             if arrivals and not quiet:
                 _show("\n")
     if event["type"] == "done":
-        _log_summary(start, event, arrivals[-1] - arrivals[0] if arrivals else 0.0)
+        _log_summary(start, event, arrivals)
     return event
 
 
@@ -78,13 +78,16 @@ def _show(text: str) -> None:
     sys.stdout.flush()
 
 
-def _log_summary(start: dict[str, Any], done: dict[str, Any], decode_s: float) -> None:
-    num_tokens = len(done["token_ids"])
-    rate = {"tokens_per_s": round((num_tokens - 1) / decode_s, 1)} if decode_s > 0.01 else {}
+def _log_summary(
+    start: dict[str, Any], done: dict[str, Any], arrivals: list[tuple[float, int]]
+) -> None:
+    rate = {}
+    if arrivals and (decode_s := arrivals[-1][0] - arrivals[0][0]) > 0.01:
+        rate["tokens_per_s"] = round(sum(count for _, count in arrivals[1:]) / decode_s, 1)
     log.info(
         "done",
         finish_reason=done["finish_reason"],
-        tokens=num_tokens,
+        tokens=len(done["token_ids"]),
         target_passes=done["stats"]["target_passes"],
         **rate,
         seed=start["seed"],

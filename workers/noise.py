@@ -21,7 +21,7 @@ _MULTIPLIERS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111
 
 def gumbel(seed: int, positions: list[int], vocab_size: int, device: torch.device) -> Tensor:
     """[positions, vocabulary], in float32."""
-    distinct = sorted(set(positions))
+    distinct = {position: row for row, position in enumerate(set(positions))}
     keys = torch.tensor([_key(seed, position) for position in distinct], device=device)
     bits = keys[:, None] + torch.arange(vocab_size, device=device) * _STEP
     for shift, multiplier in _MULTIPLIERS:
@@ -31,7 +31,7 @@ def gumbel(seed: int, positions: list[int], vocab_size: int, device: torch.devic
     # 52 bits and a half: never 0 or 1, and fine enough for the far tail of a large vocabulary.
     uniform = _shift_right(bits, 12).double().add_(0.5).mul_(2.0**-52)
     noise = uniform.log_().neg_().log_().neg_().float()
-    return noise[[distinct.index(position) for position in positions]]
+    return noise[[distinct[position] for position in positions]]
 
 
 def _key(seed: int, position: int) -> int:

@@ -69,7 +69,7 @@ class Worker:
 
     async def serve(self, tracer: Tracer) -> None:
         """Passes block the event loop. It has nothing else to do, and a thread would cost time."""
-        spans = JobSpans(tracer, f"{self._role} job")
+        spans = JobSpans(tracer, self._role, self.name)
         async with connect(self._settings) as streams:
             registry, mail = Registry(streams), inbox.Inbox(streams, self.name)
             check_fit(me := self.describe(), await persist(registry.members))

@@ -7,8 +7,8 @@ from common.telemetry import context_of
 
 
 class JobSpans:
-    def __init__(self, tracer: Tracer, name: str) -> None:
-        self._tracer, self._name = tracer, name
+    def __init__(self, tracer: Tracer, role: str, worker: str) -> None:
+        self._tracer, self._name, self._worker = tracer, f"{role} job", worker
         self._open: dict[tuple[str, str], Span] = {}
 
     def received(self, message: Header) -> None:
@@ -21,6 +21,7 @@ class JobSpans:
                 context_of(message.traceparent),
                 attributes={
                     "specfleet.round": message.round,
+                    "specfleet.worker": self._worker,
                     "specfleet.tokens": len(message.tokens),
                 },
             )

@@ -1,0 +1,56 @@
+import msgpack
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from common import messages
+from common.sampling import Sampling
+from common.tree import TokenTree
+
+HEADER = {"request": "1-0", "owner": "o", "round": 3, "traceparent": "00-ab-cd-01"}
+TREE = TokenTree([4, 5], [-1, 0], [-0.5, -1.5], [False, True])
+SAMPLING = Sampling(300, seed=2**64 - 1, temperature=0.7, end_tokens=(2, 9))
+JOB = HEADER | {"base": 2, "tokens": [7], "num_prompt_tokens": 2, "sampling": SAMPLING}
+ALL = [
+    messages.DraftJob(**JOB, max_nodes=7, max_depth=4),
+    messages.VerifyJob(**JOB, tree=TREE),
+    messages.Release(**HEADER),
+    messages.Drafted(**HEADER, worker="w", tree=TREE),
+    messages.Verified(**HEADER, worker="w", path=[0], bonus=8),
+    messages.Miss(**HEADER, worker="w"),
+    messages.Failed(**HEADER, worker="w", reason="why"),
+]
+
+
+def edited(edit):
+    body = msgpack.unpackb(messages.encode(ALL))
+    edit(body)
+    return msgpack.packb(body)
+
+
+def test_every_message_survives_the_wire():
+    assert messages.decode(messages.encode(ALL)) == ALL
+
+
+def test_a_later_release_may_add_fields():
+    def add_fields(body):
+        job = body["messages"][1]
+        job["new"] = job["sampling"]["new"] = job["tree"]["new"] = 1
+
+    assert messages.decode(edited(add_fields)) == ALL
+
+
+def test_another_version_is_named():
+    with pytest.raises(messages.MessageError, match="version 2"):
+        messages.decode(edited(lambda body: body.update(version=2)))
+
+
+def test_a_malformed_tree_is_refused_on_arrival():
+    with pytest.raises(messages.MessageError, match=r"tree.*before its parent"):
+        messages.decode(edited(lambda body: body["messages"][1]["tree"].update(parents=[1, 0])))
+
+
+@given(st.integers(0, len(messages.encode(ALL)) - 1))
+def test_a_cut_off_message_is_an_error(length):
+    with pytest.raises(messages.MessageError):
+        messages.decode(messages.encode(ALL)[:length])

@@ -1,0 +1,102 @@
+import json
+from pathlib import Path
+
+import pytest
+
+from common.errors import FatalError
+from common.settings import load_settings, setting_paths, unknown_variables, variable_name
+from specfleet.flags import FLEET, SHARED
+
+FILE = (
+    "namespace: file\nresult_ttl_s: 7\ntarget:\n  model_name: file\n  threads: 3\n  device: cpu\n"
+)
+
+
+def test_flags_beat_the_environment_which_beats_the_file(tmp_path, monkeypatch):
+    (file := tmp_path / "fleet.yaml").write_text(FILE)
+    monkeypatch.setenv("SPECFLEET_NAMESPACE", "env")
+    monkeypatch.setenv("SPECFLEET_TARGET_MODEL_NAME", "env")
+    monkeypatch.setenv("SPECFLEET_TARGET_THREADS", "5")
+    settings = load_settings({"target.model_name": "flag", "namespace": None}, file)
+    assert settings.target.model_name == "flag"
+    assert (settings.namespace, settings.target.threads) == ("env", 5)
+    assert (settings.result_ttl_s, settings.target.device) == (7, "cpu")
+    assert settings.draft.model_name == "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [("a.yml", "draft:\r\n  threads: 2"), ("a.json", json.dumps({"draft": {"threads": 2}}))],
+)
+def test_files_open_as_people_save_them(tmp_path, name, text, encoding):
+    (tmp_path / name).write_bytes(text.encode(encoding))
+    assert load_settings({}, tmp_path / name).draft.threads == 2
+
+
+def test_the_environment_carries_settings_to_a_child(monkeypatch):
+    settings = load_settings(
+        {
+            "redis_url": "redis://:secret@localhost",
+            "target.chat_template": "{{ messages }}",
+            "target.served_model_name": "007",
+            "draft.kv_cache_gb": "0.5",
+            "orchestrator.max_running": "3",
+        }
+    )
+    for name, value in settings.to_environment().items():
+        monkeypatch.setenv(name, value)
+    assert load_settings({}).model_dump() == settings.model_dump()
+    assert "secret" not in repr(settings)
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "problem"),
+    [
+        ("SPECFLEET_RESULT_TTL_S", "soon", "SPECFLEET_RESULT_TTL_S.*integer.*'soon'"),
+        ("SPECFLEET_TARGET_DEVICE", "gpu", "SPECFLEET_TARGET_DEVICE.*cuda:N"),
+        ("SPECFLEET_TARGET_KERNEL", "int8", "target.kernel.*'int8'"),
+        ("SPECFLEET_TARGET_MODEL", "x", "unknown setting.*did you mean 'target.model_name'"),
+        ("SPECFLEET_REDIS_URL", "localhost", "redis_url.*redis://"),
+    ],
+)
+def test_a_wrong_variable_is_named(monkeypatch, name, value, problem):
+    monkeypatch.setenv(name, value)
+    with pytest.raises(FatalError, match=problem):
+        load_settings({})
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "problem"),
+    [
+        ("a.yaml", "target:\n  devise: cpu", r"target.devise \(from .*a.yaml\).*'target.device'"),
+        ("a.yaml", "a: [", "line 1"),
+        ("a.yaml", "- 1", "mapping"),
+        ("a.yaml", "_env_file: x", "unknown setting"),
+        ("a.json", "{", "line 1"),
+        ("a.toml", "", ".yaml, .yml or .json"),
+        ("a.yaml", None, "No such file"),
+    ],
+)
+def test_a_wrong_file_is_named(tmp_path, name, text, problem):
+    if text is not None:
+        (tmp_path / name).write_text(text)
+    with pytest.raises(FatalError, match=problem):
+        load_settings({}, tmp_path / name)
+
+
+def test_a_variable_that_nothing_reads_is_pointed_out(monkeypatch):
+    monkeypatch.setenv("SPECFLEET_REDIS_URI", "x")
+    assert unknown_variables() == [
+        "SPECFLEET_REDIS_URI is not a setting; did you mean 'SPECFLEET_REDIS_URL'?"
+    ]
+
+
+def test_the_manual_lists_every_setting_and_flag():
+    manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
+    for path in setting_paths():
+        section, _, key = path.rpartition(".")
+        assert f"`{key}`" in manual, variable_name(path)
+        if path in SHARED | FLEET:
+            flag = (SHARED | FLEET)[path][0]
+            assert flag in manual or flag.replace(section, "ROLE") in manual

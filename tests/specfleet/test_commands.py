@@ -1,0 +1,146 @@
+"""The installed command, with real processes."""
+
+import json
+import os
+import re
+import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests.support import models
+from tests.support.fleet import Client, Fleet, wait_until
+
+COMMAND = str(Path(sys.executable).with_name("specfleet"))
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+ON_CPU = {"SPECFLEET_TARGET_DEVICE": "cpu", "SPECFLEET_DRAFT_DEVICE": "cpu"}
+
+
+def run(*arguments, env=None, **options):
+    environment = os.environ | ON_CPU | (env or {})
+    return subprocess.run(
+        [COMMAND, *arguments], capture_output=True, text=True, env=environment, **options
+    )
+
+
+@contextmanager
+def running(*arguments):
+    with subprocess.Popen(
+        [COMMAND, *arguments], stdout=subprocess.PIPE, text=True, env=os.environ | ON_CPU
+    ) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def alive(processes):
+    def runs(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if runs(process)]
+
+
+def assert_one_line(finished, problem):
+    assert finished.returncode == 1
+    assert "Traceback" not in finished.stderr
+    (line,) = [line for line in finished.stderr.splitlines() if line.startswith("error: ")]
+    assert re.search(problem, line), line
+
+
+def test_up_serves_smollm2_as_transformers_would_and_ctrl_c_leaves_nothing():
+    messages = [{"role": "user", "content": "Why is the sky blue?"}]
+    tokenizer = models.tokenizer_of(SMOL)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
+    expected = models.stock_greedy(SMOL, prompt, 32)
+    with running("up", "--target-model", SMOL, "--redis-port", "0") as up:
+        url = next(found[1] for line in up.stdout if (found := re.search(r"ready on (\S+)", line)))
+        children = psutil.Process(up.pid).children(recursive=True)
+
+        status = json.loads(run("status", "--json", "--redis-url", url).stdout)
+        assert status["ready"]
+        assert [m["role"] for m in status["members"]] == ["orchestrator", "target", "draft"]
+        assert {m["pid"] for m in status["members"]} < {child.pid for child in children}
+        assert "specfleet: ready" in run("status", "--redis-url", url).stdout
+
+        client = Client(url, "specfleet")
+        result = client.generate(messages=messages, temperature=0, max_tokens=32)
+        assert result["token_ids"] == expected
+        assert result["stats"]["accepted_tokens"] > 16
+
+        options = ["--redis-url", url, "--temperature", "0", "--max-tokens", "32"]
+        streamed = run("generate", *options, "-", input=messages[0]["content"])
+        assert streamed.stdout == tokenizer.decode(expected, skip_special_tokens=True) + "\n"
+
+        client.send(prompt="Once upon a time", ignore_eos=True)
+        client.redis.close()
+        up.send_signal(signal.SIGINT)
+        assert up.wait(60) == 0
+        assert alive(children) == []
+
+
+def test_generate_without_redis_server_or_a_fitting_drafter_says_so_and_serves(
+    tiny, stranger, tmp_path
+):
+    (tmp_path / "common.py").write_text("raise SystemExit('the wrong common')")
+    (tmp_path / "f.yaml").write_text(
+        f"target: {{model_name: {tiny}}}\ndraft: {{model_name: {stranger}}}"
+    )
+    options = ["--config", "f.yaml", "--raw", "--json", "--temperature", "0", "--max-tokens", "9"]
+    finished = run("generate", *options, "red", env={"PATH": ""}, cwd=tmp_path)
+    assert finished.returncode == 0, finished.stderr
+    prompt = models.tokenizer_of(tiny).encode("red")
+    assert json.loads(finished.stdout)["token_ids"] == models.stock_greedy(tiny, prompt, 9)
+    assert "fakeredis" in finished.stderr
+    assert f"{stranger} cannot draft for {tiny}" in finished.stderr
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+def test_a_launcher_that_ends_while_loading_leaves_nothing(tiny, number):
+    with running("generate", "--target-model", tiny, "--drafts", "0", "red") as generate:
+        launcher = psutil.Process(generate.pid)
+        wait_until(lambda: len(launcher.children()) == 3)
+        children = launcher.children(recursive=True)
+        generate.send_signal(number)
+        assert generate.wait(60) == (130 if number == signal.SIGINT else -number)
+        wait_until(lambda: not alive(children))
+
+
+def test_ctrl_c_cancels_the_request_on_a_shared_fleet(any_redis, roomy):
+    with Fleet(any_redis, roomy) as fleet:
+        flags = ["--redis-url", any_redis, "--namespace", fleet.start().namespace]
+        with running("generate", *flags, "--ignore-eos", "red") as generate:
+            assert generate.stdout.read(1)
+            generate.send_signal(signal.SIGINT)
+            generate.communicate(timeout=60)
+        (key,) = fleet.redis.keys(f"{fleet.namespace}:results:*")
+        assert fleet.result(key.rpartition(":")[2])["finish_reason"] == "cancelled"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "problem"),
+    [
+        (["generate", "hi", "--temperature", "-1"], "temperature: should be greater"),
+        (["generate", "hi", "--target-model", "./absent"], "./absent: there is no such folder"),
+        (["up", "--target-dtype", "int4"], r"target.dtype \(from the command line\)"),
+        (["status", "--config", "absent.yaml"], "absent.yaml: No such file"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, problem):
+    assert_one_line(run(*arguments), problem)
+
+
+@pytest.mark.parametrize("command", ["status", "orchestrator", "draft", "target", "up"])
+def test_a_redis_out_of_reach_gets_one_line(command):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        url = f"redis://127.0.0.1:{deaf.getsockname()[1]}"
+        assert_one_line(run(command, "--redis-url", url), f"cannot reach Redis at {url}")

@@ -1,0 +1,169 @@
+"""A fleet whose roles are threads of the test process, and a plain Redis client for it."""
+
+import asyncio
+import json
+import threading
+import time
+import uuid
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+
+import redis
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+from common.model_card import load_card
+from common.settings import load_settings
+from common.streams import connect
+from orchestrator.service import Orchestrator
+from workers.service import load_worker
+
+PATIENCE_S = 90
+
+
+def wait_until(condition):
+    deadline = time.monotonic() + PATIENCE_S
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "gave up waiting"
+        time.sleep(0.02)
+    return value
+
+
+@dataclass
+class Result:
+    events: list[dict]
+
+    def __getitem__(self, name):
+        value = self.events[-1][name]
+        return json.loads(value) if name in ("token_ids", "usage", "stats") else value
+
+    @property
+    def pieces(self):
+        return [event["text"] for event in self.events if event["type"] == "tokens"]
+
+
+class Client:
+    """Knows only the documented protocol, and holds every result to it."""
+
+    def __init__(self, url, namespace):
+        self.redis = redis.Redis.from_url(url, protocol=2, decode_responses=True)
+        self.namespace = namespace
+
+    def add(self, **fields):
+        return self.redis.xadd(f"{self.namespace}:requests", fields)
+
+    def send(self, **request):
+        entry_id = self.add(json=json.dumps(request))
+        return request.get("id", entry_id)
+
+    def cancel(self, request_id):
+        self.redis.xadd(f"{self.namespace}:cancel", {"id": request_id})
+
+    def entries(self, request_id):
+        return self.redis.xrange(f"{self.namespace}:results:{request_id}")
+
+    def result(self, request_id):
+        key = f"{self.namespace}:results:{request_id}"
+        wait_until(lambda: self.redis.ttl(key) > 0)  # the expiry comes with the last event
+        ids, events = zip(*self.entries(request_id), strict=True)
+        assert list(ids) == [f"{n + 1}-0" for n in range(len(ids))]
+        result, types = Result(list(events)), [event["type"] for event in events]
+        assert types[-1] in ("done", "error")
+        if types != ["error"]:
+            assert types[:-1] == ["start"] + ["tokens"] * (len(types) - 2)
+        if types[-1] == "done":
+            streamed = [t for event in events[1:-1] for t in json.loads(event["token_ids"])]
+            assert ("".join(result.pieces), streamed) == (result["text"], result["token_ids"])
+            assert result["usage"]["completion_tokens"] == len(streamed)
+        return result
+
+    def generate(self, **request):
+        return self.result(self.send(**request))
+
+    def fleet(self):
+        return json.loads(self.redis.get(f"{self.namespace}:fleet") or "{}")
+
+    def members(self):
+        names = self.redis.smembers(f"{self.namespace}:members")
+        records = (self.redis.get(f"{self.namespace}:member:{name}") for name in names)
+        return [json.loads(record) for record in records if record]
+
+
+class Running:
+    def __init__(self, serve):
+        self.error = None
+        self._loop = asyncio.new_event_loop()
+        self._task = self._loop.create_task(serve)
+        self.thread = threading.Thread(target=self._run, daemon=True)
+        self.thread.start()
+
+    def _run(self):
+        try:
+            with suppress(asyncio.CancelledError):
+                self._loop.run_until_complete(self._task)
+        except Exception as error:
+            self.error = error
+
+    @contextmanager
+    def frozen(self):
+        thawed, is_frozen = threading.Event(), threading.Event()
+        self._loop.call_soon_threadsafe(lambda: (is_frozen.set(), thawed.wait()))
+        is_frozen.wait()
+        try:
+            yield
+        finally:
+            thawed.set()
+
+    def stop(self):
+        if not self._loop.is_closed():
+            self._loop.call_soon_threadsafe(self._task.cancel)
+            self.thread.join(PATIENCE_S)
+            self._loop.close()
+
+
+class Fleet(Client, ExitStack):
+    def __init__(self, url, target, **flags):
+        Client.__init__(self, url, f"test-{uuid.uuid4().hex[:8]}")
+        ExitStack.__init__(self)
+        self.callback(self.redis.close)
+        self._flags = {"redis_url": url, "namespace": self.namespace, "target.model_name": target}
+        self._flags |= {f"{role}.device": "cpu" for role in ("draft", "target")} | flags
+        self.spans = InMemorySpanExporter()
+        self._provider = TracerProvider(shutdown_on_exit=False)
+        self._provider.add_span_processor(SimpleSpanProcessor(self.spans))
+
+    def start(self, draft=None):
+        self.orchestrator = self.add_orchestrator()
+        self.target = self.add_worker("target")
+        if draft:
+            self.drafter = self.add_worker("draft", **{"draft.model_name": draft})
+        return self
+
+    def add_orchestrator(self):
+        settings = load_settings(self._flags)
+        card = load_card(settings.target)
+
+        async def serve():
+            async with connect(settings) as streams:
+                await Orchestrator(settings, card, streams, self._tracer("orchestrator")).serve()
+
+        return self._run(serve())
+
+    def add_worker(self, role, **flags):
+        worker = load_worker(role, load_settings(self._flags | flags), [])
+        return self._run(worker.serve(self._tracer(role)))
+
+    def _tracer(self, role):
+        return self._provider.get_tracer(role)
+
+    def _run(self, serve):
+        def names():
+            return {member["name"] for member in self.members()}
+
+        before, running = names(), Running(serve)
+        self.callback(running.stop)
+        wait_until(lambda: names() - before or not running.thread.is_alive())
+        if running.error:
+            raise running.error
+        return running

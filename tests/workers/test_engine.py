@@ -1,0 +1,127 @@
+"""The engine against transformers' own forward pass."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from common.families import SUPPORTED
+from common.tree import ROOT, TokenTree
+from tests.support import models
+from workers.engine.batch import Chunk
+from workers.engine.fused import FusedDecoder
+from workers.engine.kv_cache import PAGE_SIZE, runs_of
+from workers.engine.sequence import Sequence
+
+TOKENS = st.integers(3, 299)
+PROMPTS = st.sampled_from([1, 7, 8, 9, 30]).flatmap(
+    lambda length: st.lists(TOKENS, min_size=length, max_size=length)
+)
+CASES = [(family, False) for family in SUPPORTED]
+CASES += [(family, True) for family in ("llama", "mistral", "qwen2")]
+
+
+@st.composite
+def trees(draw):
+    tree = TokenTree()
+    for _ in range(draw(st.integers(0, 10))):
+        tree.add(len(tree) - 1 - draw(st.integers(0, len(tree))), draw(TOKENS))
+    return tree
+
+
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: case[0] + "-fused" * case[1])
+def loaded(request, tmp_path_factory):
+    """From a bfloat16 checkpoint, as most are published."""
+    family, fused = request.param
+    folder = models.save(models.random_model(family).bfloat16(), tmp_path_factory.mktemp(family))
+    engine = models.load(folder, drafter=fused, kernel="portable" if fused else "auto")
+    assert isinstance(engine.decoder, FusedDecoder) == fused
+    return folder, engine
+
+
+def run(engine, sequences):
+    assert all(sequence.reserve(len(sequence.tree)) for sequence in sequences)
+    return engine.run([Chunk(sequence, sequence.num_uncached) for sequence in sequences])
+
+
+def spelt(tree, node):
+    return [tree.tokens[step] for step in tree.path(node)]
+
+
+def assert_stock(folder, logits, tokens):
+    torch.testing.assert_close(logits, models.stock_logits(folder, tokens), atol=2e-4, rtol=0)
+
+
+@settings(max_examples=12)
+@given(st.lists(st.tuples(PROMPTS, trees(), trees()), min_size=1, max_size=3), st.data())
+def test_tree_logits_equal_each_path_run_alone(loaded, requests, data):
+    """Over two rounds, so that the second reads the KV that the accepted path kept."""
+    folder, engine = loaded
+    sequences = [Sequence(engine.cache) for _ in requests]
+    for sequence, (prompt, _, _) in zip(sequences, requests, strict=True):
+        sequence.commit(0, prompt)
+    for round_number in (1, 2):
+        for sequence, request in zip(sequences, requests, strict=True):
+            sequence.tree = request[round_number]
+        for sequence, logits in zip(sequences, run(engine, sequences), strict=True):
+            tree = sequence.tree
+            for node, row in zip(range(ROOT, len(tree)), logits, strict=True):
+                assert_stock(folder, row, sequence.tokens + spelt(tree, node))
+            accepted = spelt(tree, data.draw(st.integers(ROOT, len(tree) - 1)))
+            sequence.commit(len(sequence.tokens), [*accepted, data.draw(TOKENS)])
+            assert sequence.num_uncached == 1
+    for sequence in sequences:
+        sequence.evict()
+
+
+def test_a_tree_can_be_run_a_level_at_a_time(loaded):
+    folder, engine = loaded
+    sequence = Sequence(engine.cache)
+    sequence.commit(0, list(range(10, 20)))
+    run(engine, [sequence])
+    level = [ROOT]
+    for _ in range(3):
+        level = [sequence.tree.add(parent, token) for parent in level[-2:] for token in (30, 31)]
+        for node, row in zip(level, run(engine, [sequence])[0], strict=True):
+            assert_stock(folder, row, sequence.tokens + spelt(sequence.tree, node))
+    sequence.evict()
+
+
+def test_a_prefill_in_chunks_on_scattered_pages_equals_one_pass(loaded):
+    folder, engine = loaded
+    pages = [[] for _ in range(engine.cache.num_free_pages)]
+    for page in pages:
+        engine.cache.grow(page, PAGE_SIZE)
+    for page in sorted(pages)[::2]:
+        engine.cache.free(page)
+    sequence = Sequence(engine.cache)
+    sequence.commit(0, list(range(10, 70)))
+    assert sequence.reserve(0)
+    assert len(runs_of(sequence.pages, 60)) == 4
+    outputs = [engine.run([Chunk(sequence, size)])[0] for size in (1, 25, 34)]
+    assert [len(output) for output in outputs] == [0, 0, 1]
+    assert_stock(folder, outputs[-1][0], sequence.tokens)
+    for page in [*pages, sequence.pages]:
+        engine.cache.free(page)
+
+
+def test_a_context_that_is_sent_again_or_changed_keeps_only_what_still_holds(tiny):
+    engine = models.load(tiny)
+    sequence = Sequence(engine.cache)
+    for base, tokens, num_uncached in [
+        (0, [5, 6, 7, 8], 4),
+        (0, [5, 6, 7, 8], 1),
+        (1, [6, 9, 4], 2),
+    ]:
+        sequence.commit(base, tokens)
+        assert sequence.num_uncached == num_uncached
+        assert_stock(tiny, run(engine, [sequence])[0][0], sequence.tokens)
+
+
+def test_neighbours_that_grow_together_each_stay_in_one_run(tiny):
+    cache, neighbours = models.load(tiny).cache, [[], [], []]
+    for length in range(1, 200):
+        assert all(cache.grow(pages, length) for pages in neighbours)
+    assert [len(runs_of(pages, 199)) for pages in neighbours] == [1, 1, 1]
+    assert not cache.grow(neighbours[0], cache.capacity)
+    assert len(neighbours[0]) == 13
