@@ -1,0 +1,1 @@
+"""Structured output: constraints, the matchers compiled from them, and jump-forward."""
