@@ -1,35 +1,91 @@
 """Turns the constraint of a request into the source of an llguidance grammar."""
 
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from llguidance import LLMatcher
-from llguidance.gbnf_to_lark import any_to_lark
+from llguidance import regex_to_lark
 
-from common.errors import RequestError, first_line
+from common.errors import RequestError, first_line, quote
+from common.grammar.schema import rewrite_schema
+from common.grammar.schema_lark import read_grammar
 
 MAX_GRAMMAR_BYTES = 2**20
+MAX_SOURCE_BYTES = 8 * 2**20
+
+_STYLES: dict[str, dict[str, Any]] = {
+    "fixed": {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False},
+    "flexible": {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"},
+}
+# With \u a listed name has a second spelling, under which its schema would not apply.
+_ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
 @dataclass(frozen=True)
 class Constraint:
-    field: str
+    field: str  # the request field to name in errors
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     value: Any
     json_whitespace: Literal["fixed", "flexible"] = "fixed"
 
 
 def translate(constraint: Constraint) -> str:
-    value = constraint.value
+    """The same constraint always gives the same source, so the source can key a cache."""
     try:
-        if constraint.kind == "json_schema":
-            style = {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False}
-            return json.dumps({"grammars": [{"json_schema": {**value, "x-guidance": style}}]})
-        if constraint.kind == "regex":
-            return LLMatcher.grammar_from_regex(value)
-        if constraint.kind == "choice":
-            return LLMatcher.grammar_from_lark("start: " + " | ".join(map(json.dumps, value)))
-        return LLMatcher.grammar_from_lark(any_to_lark(value))
-    except Exception as error:
-        raise RequestError("invalid_request", f"{constraint.field}: {first_line(error)}") from None
+        _check_size(constraint.value)
+        source = json.dumps({"grammars": [_grammar(constraint)]}, ensure_ascii=False)
+        if len(source) > MAX_SOURCE_BYTES:
+            raise RequestError("too_large", f"expands to over {MAX_SOURCE_BYTES:,} bytes")
+    except RequestError as error:
+        raise RequestError(error.code, f"{constraint.field}: {error}") from None
+    except RecursionError:
+        raise RequestError("too_large", f"{constraint.field}: is nested too deeply") from None
+    return source
+
+
+def _check_size(value: Any) -> None:
+    try:
+        text = (
+            value
+            if isinstance(value, str)
+            else json.dumps(value, ensure_ascii=False, allow_nan=False)
+        )
+        size = len(text.encode())
+    except (TypeError, ValueError) as error:
+        raise RequestError("invalid_request", f"is not valid JSON: {first_line(error)}") from None
+    if size > MAX_GRAMMAR_BYTES:
+        raise RequestError("too_large", f"has {size:,} bytes; the limit is {MAX_GRAMMAR_BYTES:,}")
+
+
+def _grammar(constraint: Constraint) -> dict[str, Any]:
+    value = constraint.value
+    style = _STYLES[constraint.json_whitespace] | _ESCAPES
+
+    def json_schema(schema: Any) -> dict[str, Any]:
+        # The rewritten schema holds none of the author's keywords, so only this style counts.
+        return rewrite_schema(schema) | {"x-guidance": style}
+
+    if constraint.kind == "json_schema":
+        return {"json_schema": json_schema(value)}
+    if constraint.kind == "choice":
+        return {"lark_grammar": _choice(value)}
+    if not isinstance(value, str):
+        raise RequestError("invalid_request", f"must be a string, got {quote(value)}")
+    if constraint.kind == "regex":
+        # The name tells the compiler that positions count from the start of the regex.
+        body = f"/{regex_to_lark(value, 'dw')}/" if value else '""'
+        return {"name": "regex", "lark_grammar": f"start: {body}"}
+    return {"lark_grammar": read_grammar(value, json_schema)}
+
+
+def _choice(choices: Any) -> str:
+    if not (isinstance(choices, list) and choices and all(isinstance(c, str) for c in choices)):
+        why = f"must be a list of one or more strings, got {quote(choices)}"
+        raise RequestError("invalid_request", why)
+    # One terminal, so that thousands of choices cost the parser a single item.
+    texts = [json.dumps(text, ensure_ascii=False) for text in dict.fromkeys(choices) if text]
+    if not texts:
+        return 'start: ""'
+    options = re.sub("\x7f", r"\\u007f", " | ".join(texts))
+    return f"start: CHOICE{'?' * ('' in choices)}\nCHOICE: {options}"
