@@ -14,12 +14,8 @@ from common.errors import RequestError, first_line
 MAX_CACHED_GRAMMARS = 128
 MAX_CACHED_BYTES = 16 * 2**20  # of source, which stands in for the size of the matchers
 
-_LIMITS = LLParserLimits(
-    initial_lexer_fuel=10_000_000,
-    step_lexer_fuel=2_000_000,
-    max_items_in_row=10_000,
-    verbose_errors=False,
-)
+# A row holds an item for each optional property that may come next.
+_LIMITS = LLParserLimits(max_items_in_row=30_000, step_max_items=200_000, verbose_errors=False)
 _TOO_LARGE = re.compile(
     r"fuel|too (?:big|large|complex|many|deep)|TooComplex|limit|exceed|max is", re.IGNORECASE
 )
@@ -130,6 +126,10 @@ def _refusal(text: str, field: str, is_regex: bool) -> RequestError:
         why += "" if caret is None else f" at character {caret - 3} of the regex"
     if why.startswith("NoExtension"):
         why = "is unsatisfiable: no text matches it"
+    elif "limits." in why:
+        why = "is too complex to compile"
+    elif "u16::MAX" in why:
+        why = "has too many symbols"
     # Quoted text is the author's, and says nothing about the kind of failure.
     too_large = _TOO_LARGE.search(re.sub(r'".*"|/.*/', "", why))
     why = why if len(why) <= 240 else f"{why[:160]}...{why[-77:]}"

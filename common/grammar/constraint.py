@@ -10,6 +10,7 @@ from llguidance import regex_to_lark
 from common.errors import RequestError, first_line, quote
 from common.grammar.schema import rewrite_schema
 from common.grammar.schema_lark import read_grammar
+from common.grammar.schema_limits import check_regex
 
 MAX_GRAMMAR_BYTES = 2**20
 MAX_SOURCE_BYTES = 8 * 2**20
@@ -73,6 +74,9 @@ def _grammar(constraint: Constraint) -> dict[str, Any]:
     if not isinstance(value, str):
         raise RequestError("invalid_request", f"must be a string, got {quote(value)}")
     if constraint.kind == "regex":
+        if (len(value) - len(value.rstrip("\\"))) % 2:
+            raise RequestError("invalid_request", "ends in a backslash that escapes nothing")
+        check_regex(value)
         # The name tells the compiler that positions count from the start of the regex.
         body = f"/{regex_to_lark(value, 'dw')}/" if value else '""'
         return {"name": "regex", "lark_grammar": f"start: {body}"}

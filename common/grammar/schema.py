@@ -5,15 +5,15 @@ from dataclasses import dataclass, field
 from itertools import combinations, permutations
 from typing import Any
 
-from common.errors import quote
-from common.grammar.schema_depth import check_depth
-from common.grammar.schema_logic import Logic, size_range, types_of, values_of
+from common.grammar.schema_limits import check_depth
+from common.grammar.schema_logic import MATCH_STEPS, Logic, size_range, types_of, values_of
 from common.grammar.schema_node import NUMBERS, Node, Shape, Value, gather, names, refusal
 from common.grammar.schema_objects import lay_out
 from common.grammar.schema_reader import read_schema
 from common.grammar.schema_scalars import Json, allows, numbers, path_of, sizes, strings
 
 MAX_RULES = 20_000
+MAX_PROPERTIES = 5_000  # in one object; llguidance recurses once for each
 _MAX_ANY_ORDER = 5
 _MAX_UNIQUE = 10
 _DECIMAL = "^(?!^[-+.]*$)[+-]?0*(?:"
@@ -61,7 +61,7 @@ class _Rewriter:
         """Equal sets of nodes share a rule, which is what ends a recursive schema."""
         nodes = tuple(dict.fromkeys(map(_target, nodes)))
         nodes = tuple(node for node in nodes if node.keywords)
-        self._logic.spend(1 + len(nodes), nodes[0].path if nodes else "#")
+        self._logic.spend(1 + len(nodes), _path(nodes))
         key = frozenset(nodes)
         if key not in self._rules:
             if len(self._rules) == MAX_RULES:
@@ -73,6 +73,8 @@ class _Rewriter:
     def _options(self, shape: Shape) -> list[_Option]:
         types = types_of(shape)
         values = values_of(shape, types)
+        patterns = len(gather(shape, "pattern")) + len(names(shape, "exclude"))
+        self._logic.spend(MATCH_STEPS * patterns * len(values or [None]), _path(shape))
         if values is not None:
             constants = [value[1] for value in values if allows(shape, value)]
             return [_Option({"enum": constants})] if constants else []
@@ -81,7 +83,7 @@ class _Rewriter:
         constants = [word[1] for word in words if word[0] in types and word not in excluded]
         schemas = [{"enum": constants}] if constants else []
         if "string" in types and not _is_bounded_decimal(shape):
-            schemas.append(strings(shape))
+            schemas += strings(shape)
         if "integer" in types:  # llguidance cannot write only the numbers with a fraction
             schemas += numbers(shape, whole=not types >= NUMBERS)
         options = [_Option(schema) for schema in schemas]
@@ -89,12 +91,15 @@ class _Rewriter:
             options += self._arrays(shape)
         if "object" in types:
             options += self._objects(shape)
-        self._logic.spend(10 * len(options), shape[0].path if shape else "#")
+        self._logic.spend(10 * len(options), _path(shape))
         return options
 
     def _objects(self, shape: Shape) -> list[_Option]:
         options = []
         for layout in lay_out(shape, self._logic):
+            if len(layout.members) > MAX_PROPERTIES:
+                why = f"lists over {MAX_PROPERTIES:,} names"
+                raise refusal(shape[0].path, "properties", why, "too_large")
             members = {name: self._rule(nodes) for name, nodes in layout.members.items()}
             schema: Json = {"type": "object", "properties": members, "required": layout.required}
             if layout.patterns:
@@ -162,7 +167,11 @@ class _Rewriter:
         if keywords == {"type"} and not all(gather(shape, "type")):
             return refusal(path, "false", "is unsatisfiable")
         shown = ", ".join(sorted(keywords - {"allOf", "assumed", "closed"}))
-        return refusal(path, "schema", f"is unsatisfiable: no value meets {shown or quote(False)}")
+        return refusal(path, "schema", f"is unsatisfiable: no value meets {shown or 'it'}")
+
+
+def _path(shape: Shape) -> str:
+    return shape[0].path if shape else "#"
 
 
 def _target(node: Node) -> Node:
@@ -218,9 +227,9 @@ def _write(root: _Rule, live: set[_Rule]) -> Json:
     queue = [root]
     uses: dict[str, set[str]] = {root.name: set()}
 
-    def body(rule: _Rule, user: str) -> Json:
+    def body(rule: _Rule) -> Json:
         options = [option for option in rule.options if live.issuperset(option.needs)]
-        schemas = [plain(option.schema, user) for option in options]
+        schemas = [plain(option.schema, rule.name) for option in options]
         return schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
 
     def plain(value: Any, user: str) -> Any:
@@ -232,15 +241,12 @@ def _write(root: _Rule, live: set[_Rule]) -> Json:
             return value
         if value not in live or not value.nodes:
             return value in live
-        # In place, a string that no text matches costs only its optional property.
-        if len(value.options) == 1 and value.options[0].schema.get("type") == "string":
-            return body(value, user)
         uses[user].add(value.name)
         if value.name not in uses:
             uses[value.name] = set()
             queue.append(value)
         return {"$ref": f"#/$defs/{value.name}"}
 
-    definitions = {rule.name: body(rule, rule.name) for rule in queue}
-    check_depth(uses)
+    definitions = {rule.name: body(rule) for rule in queue}
+    check_depth(uses, {})
     return {"$ref": f"#/$defs/{root.name}", "$defs": definitions}

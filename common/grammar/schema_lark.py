@@ -4,13 +4,13 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import Any
 
 from llguidance.gbnf_to_lark import GrammarParser, RegexNode, RuleRefNode, resolve
 
 from common.errors import RequestError, first_line, quote
-from common.grammar.schema_depth import check_depth
+from common.grammar.schema_limits import MAX_REGEX_PARTS, check_depth, check_regex
 
 _GBNF = re.compile(r"(?:\s|#[^\n]*+)*+[\w-]+\s*::=")
 _TOKEN = re.compile(
@@ -32,7 +32,14 @@ def read_grammar(text: str, json_schema: Callable[[Any], dict[str, Any]]) -> str
         pieces.append(piece)
         tokens += [token] if token else []
     rules = _rules(tokens)
-    check_depth({name: rules.keys() & set(body) for name, body in rules.items()})
+    uses = {name: [token for token in body if token in rules] for name, body in rules.items()}
+    for name, body in rules.items():
+        check_regex("".join('""' if token[0] == '"' else token for token in body))
+        if len(uses[name]) > MAX_REGEX_PARTS:
+            why = f"rule {quote(name)} names other rules over {MAX_REGEX_PARTS:,} times"
+            raise RequestError("too_large", why)
+    # A bracket takes far less stack than a step from one schema to the next.
+    check_depth(uses, {name: _nesting(body) / 4 for name, body in rules.items()})
     if "::" not in tokens and "%lark" not in tokens:  # it cannot follow parameters or inner scopes
         _check_rules_end(rules)
     return "".join(pieces)
@@ -115,6 +122,11 @@ def _rules(tokens: list[str]) -> dict[str, list[str]]:
             name = line[1] if line[0] in ("?", "!") else line[0]
             rules.setdefault(name, []).extend(line[line.index(":") + 1 :])
     return rules
+
+
+def _nesting(tokens: list[str]) -> int:
+    steps = ((token in ("(", "[")) - (token in (")", "]")) for token in tokens)
+    return max(accumulate(steps), default=0)
 
 
 def _check_rules_end(rules: dict[str, list[str]]) -> None:

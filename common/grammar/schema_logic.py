@@ -22,6 +22,7 @@ from common.grammar.schema_node import (
 )
 
 MAX_STEPS = 1_000_000
+MATCH_STEPS = 20  # what trying one pattern costs
 # The ways to miss several schemas multiply, and a few of them leave the model choice enough.
 _MAX_WAYS_TO_MISS = 32
 _PROOF_DEPTH = 3

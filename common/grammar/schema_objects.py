@@ -4,13 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import combinations, islice
 
-from common.grammar.schema_logic import Logic, size_range, types_of, values_of
+from common.grammar.schema_logic import MATCH_STEPS, Logic, size_range, types_of, values_of
 from common.grammar.schema_node import NOTHING, Node, Shape, gather, names, refusal
 from common.grammar.schema_pattern import matches, of_length, rewrite
 from common.grammar.schema_scalars import FORMATS, Json, allows, path_of, patterns_of, sizes
 
 _MAX_SELECTIONS = 32
-_MATCH_STEPS = 20  # what one match costs, in the steps that `Logic` counts
 _UUID = "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 
 
@@ -58,14 +57,14 @@ def _key_pattern(node: Node, pattern: str) -> str:
 def _matching(node: Node, name: str, logic: Logic) -> list[Node]:
     found = [node.get("properties")[name]] if name in node.get("properties") else []
     for pattern, member in node.get("patternProperties", {}).items():
-        logic.spend(_MATCH_STEPS, node.path)
+        logic.spend(MATCH_STEPS, node.path)
         if matches(_key_pattern(node, pattern), name):
             found.append(member)
     return found
 
 
 def _member(shape: Shape, name: str, logic: Logic) -> Shape:
-    found = []
+    found: list[Node] = []
     for node in shape:
         found += _matching(node, name, logic) or gather((node,), "additionalProperties")
         if _sees_no_others(node, shape) and not any(
@@ -150,7 +149,7 @@ def _counted(layout: Layout, shape: Shape) -> Iterator[Layout]:
         return
     if not missing and "maxProperties" not in sizes(shape, "Properties"):
         yield layout
-    elif is_open and not optional:
+    elif is_open and room and not optional:
         if missing > 1:
             why = "needs two or more unlisted properties, and a grammar cannot keep names distinct"
             raise refusal(path_of(shape, "minProperties"), "minProperties", why)

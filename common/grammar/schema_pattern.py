@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Mapping
 from functools import lru_cache
 
 from llguidance import LLMatcher
@@ -10,26 +11,46 @@ from common.errors import quote
 from common.grammar.schema_node import refusal
 
 _ANY = r"[\x{0}-\x{10FFFF}]"
+# JSON writes these only as \u escapes, which are switched off. llguidance would then skip such a
+# character instead of refusing it, and it lets a class with all of them match a quote too.
+_CONTROLS = r"\x00-\x07\x0B\x0E-\x1F\x7F"
+CONTROL = re.compile(f"[{_CONTROLS}]")
 _SPACE = r"\t-\r \x{A0}\x{1680}\x{2000}-\x{200A}\x{2028}\x{2029}\x{202F}\x{205F}\x{3000}"
-# Validators disagree on these classes: what all of them match, and what any of them matches.
+# Validators disagree on these classes: what all of them match, and at least what any matches.
 _CLASSES = {
     "d": ("0-9", r"\p{Nd}"),
-    "w": ("0-9A-Za-z_", r"\p{L}\p{N}_"),
+    "w": ("0-9A-Za-z_", r"0-9A-Za-z_\x{80}-\x{10FFFF}"),
     "s": (_SPACE, _SPACE + r"\x{1C}-\x{1F}\x{85}\x{FEFF}"),
 }
-_ESCAPE = r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\[upP]\{[^{}]{0,60}\}|\\u\w{4}|\\x\w\w|\\c[A-Za-z]|\\."
+_ESCAPE = (
+    r"\\u[dD][89abAB]\w\w\\u[dD][c-fC-F]\w\w|\\[upP]\{[^{}]{0,60}\}|"
+    r"\\u\w{4}|\\x\w\w|\\c[A-Za-z]|\\."
+)
 _MEMBER = re.compile(rf"{_ESCAPE}|.", re.DOTALL)
 _TOKEN = re.compile(
     rf"{_ESCAPE}|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|\(\?P?<\w+>|\(\?:|\{{\d+(?:,\d*)?\}}|.",
     re.DOTALL,
 )
+# zod's ISO duration has look-aheads in the middle. This is the same language without them.
+_ZOD_DURATION = (
+    r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?"
+    r"(T(?=\d)(\d+H)?(\d+M)?(\d+([.,]\d+)?S)?)?)$"
+)
+_SECONDS = r"(\d+([.,]\d+)?S)"
+_TIME = rf"(T(\d+H(\d+M)?{_SECONDS}?|\d+M{_SECONDS}?|{_SECONDS}))"
+_DURATION = rf"^P(\d+W|(\d+Y(\d+M)?(\d+D)?|\d+M(\d+D)?|\d+D){_TIME}?|{_TIME})$"
 _MAX_WORD = 200
+MAX_PATTERN_LENGTH = 8_000
+MAX_PATTERNS = 16  # on one string, look-aheads included
 
 
 def rewrite(pattern: str, path: str, keyword: str = "pattern") -> list[str]:
     """Patterns that a string must all match. Each look-ahead at the start becomes one of them."""
+    if len(pattern) > MAX_PATTERN_LENGTH or len(re.findall(r"\(\?[=!]", pattern)) >= MAX_PATTERNS:
+        why = f"has over {MAX_PATTERN_LENGTH:,} characters or {MAX_PATTERNS - 1} look-aheads"
+        raise refusal(path, keyword, why, "too_large")
     try:
-        patterns = _split(_TOKEN.findall(pattern))
+        patterns = _split(_TOKEN.findall(_DURATION if pattern == _ZOD_DURATION else pattern))
     except ValueError as error:
         raise refusal(path, keyword, f"{error}: {quote(pattern)}") from None
     for part in patterns:
@@ -52,7 +73,7 @@ def other_than(word: str, path: str) -> str:
         why = f"excludes a string of over {_MAX_WORD} characters"
         raise refusal(path, "not", why, "too_large")
     atoms = [_literal(character) for character in word]
-    return "|".join([*_not_starting(atoms), f"^{''.join(atoms)}{_ANY}"])
+    return "|".join([*_not_starting(atoms), f"^{''.join(map(_writable, atoms))}{_ANY}"])
 
 
 def of_length(low: int, high: int | None) -> str:
@@ -61,7 +82,13 @@ def of_length(low: int, high: int | None) -> str:
 
 @lru_cache(maxsize=256)
 def _check(pattern: str, text: str | None = None) -> str:
-    schema = {"type": "string", "pattern": pattern} | ({} if text is None else {"const": text})
+    return problem(
+        {"type": "string", "pattern": pattern} | ({} if text is None else {"const": text})
+    )
+
+
+def problem(schema: Mapping[str, object]) -> str:
+    """Why llguidance refuses a schema, or nothing."""
     return LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]}))
 
 
@@ -76,7 +103,7 @@ def _split(tokens: list[str]) -> list[str]:
             if tokens[1] == "(?!":
                 patterns.append(_not_ahead(inner))
             else:
-                patterns += [f"^{_text(option)}" for option in _options(inner)[:1]]
+                patterns.append("|".join(f"^{_text(option)}" for option in _options(inner)))
             tokens = ["^", *tokens[end + 1 :]]
     return [*patterns, _text(tokens)]
 
@@ -109,26 +136,39 @@ def _not_ahead(tokens: list[str]) -> str:
         banned = atoms(tokens[2:])
         first = banned[0]
         if banned == [first]:
-            return f"^[^{first}]*$"
+            return f"^{_besides(first)}*$"
         if banned == [first, first]:
-            return f"^(?:{first}?[^{first}])*{first}?$"
+            return f"^(?:{_writable(first)}?{_besides(first)})*{_writable(first)}?$"
     if tokens[1:] == ["*", "$"]:
-        return f"[^{atoms(tokens[:1])[0]}\\n]"
+        return _besides(atoms(tokens[:1])[0] + r"\n")
     if tokens == ["$"]:
-        return r"[^\n]"
+        return _besides(r"\n")
     if tokens[-1:] == ["$"]:
         word = atoms(tokens[:-1])
-        return "|".join([*_not_starting(word), f"^{''.join(word)}[^\\n]"])
+        longer = "^" + "".join(map(_writable, word)) + _besides(r"\n")
+        return "|".join([*_not_starting(word), longer])
     return "|".join(_not_starting(atoms(tokens)))
 
 
 def _not_starting(atoms: list[str]) -> list[str]:
-    prefixes = ["".join(atoms[:index]) for index in range(len(atoms))]
-    return [f"^{start}$|^{start}[^{atom}]" for start, atom in zip(prefixes, atoms, strict=True)]
+    options, start = [], "^"
+    for atom in atoms:
+        options += [f"{start}$", start + _besides(atom)]
+        start += _writable(atom)
+    return options
+
+
+def _besides(members: str) -> str:
+    return f"[^{members}{_CONTROLS}]"
+
+
+def _writable(atom: str) -> str:
+    return f"[{atom}--[{_CONTROLS}]]"
 
 
 def _text(tokens: list[str]) -> str:
-    return "".join(_token(token) for token in tokens)
+    parts = (_token(_literal(token) if CONTROL.match(token) else token) for token in tokens)
+    return "".join(_writable(part) if part[0] in "[\\" else part for part in parts)
 
 
 def _token(token: str, wide: bool = False) -> str:
@@ -179,7 +219,7 @@ def _escape(token: str, wide: bool) -> str:
         negated = letter.isupper()
         return f"[{'^' * negated}{_CLASSES[letter.lower()][wide != negated]}]"
     if letter in "pP":
-        return token
+        return f"[{token}]"
     if letter in "123456789k":
         raise ValueError("has a back-reference, which is not supported")
     if letter in "ux" and rest:

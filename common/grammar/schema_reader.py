@@ -79,7 +79,7 @@ def _one_of_values(node: Node, values: list[Any]) -> Node:
             options.append(node.derive(type={"array"}, prefixItems=items, **size))
         elif isinstance(value, dict):
             members = {name: _one_of_values(node, [item]) for name, item in value.items()}
-            only = {"required": list(value), "additionalProperties": NOTHING}
+            only = {"required": list(value), "maxProperties": len(value)}
             options.append(node.derive(type={"object"}, properties=members, **only))
     return options[0] if len(options) == 1 else node.derive(anyOf=options)
 

@@ -6,14 +6,23 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
+from common.errors import quote
 from common.grammar.schema_logic import number_range, size_range
 from common.grammar.schema_node import NUMBERS, Shape, Value, gather, names, refusal
-from common.grammar.schema_pattern import matches, other_than, rewrite
+from common.grammar.schema_pattern import (
+    CONTROL,
+    MAX_PATTERNS,
+    matches,
+    other_than,
+    problem,
+    rewrite,
+)
 
 Json = dict[str, Any]
 
 FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
 FORMATS |= {"uri"}
+_MAX_EXCLUDED = 500
 MAX_MINIMUM_SIZE = 100_000
 # llguidance reads numbers as doubles and computes ranges in 64-bit integers.
 _MAX_EXACT = 2**53
@@ -36,7 +45,13 @@ def sizes(shape: Shape, size: str) -> Json:
 def patterns_of(shape: Shape) -> list[str]:
     nodes = [node for node in shape if "pattern" in node.keywords]
     patterns = [part for node in nodes for part in rewrite(node.get("pattern"), node.path)]
+    if len(patterns) > MAX_PATTERNS:
+        why = f"is one of over {MAX_PATTERNS} on one string"
+        raise refusal(nodes[0].path, "pattern", why, "too_large")
     words = [word for kind, word in names(shape, "exclude") if kind == "string"]
+    if len(words) > _MAX_EXCLUDED:
+        why = f"excludes over {_MAX_EXCLUDED} strings"
+        raise refusal(path_of(shape, "exclude"), "not", why, "too_large")
     return patterns + [other_than(word, path_of(shape, "exclude")) for word in words]
 
 
@@ -44,6 +59,9 @@ def allows(shape: Shape, value: Value) -> bool:
     """Whether a constant meets the shape's bounds and patterns."""
     kind, constant = value
     if isinstance(constant, str):
+        if CONTROL.search(constant):
+            why = f"holds a control character that output cannot have: {quote(constant)}"
+            raise refusal(shape[0].path, "enum", why)
         low, high = size_range(shape, "Length")
         return low <= len(constant) <= high and all(
             matches(pattern, constant) for pattern in patterns_of(shape)
@@ -61,10 +79,16 @@ def allows(shape: Shape, value: Value) -> bool:
     )
 
 
-def strings(shape: Shape) -> Json:
+def strings(shape: Shape) -> list[Json]:
+    """One schema, or none if no string meets the shape."""
     parts = [{"pattern": pattern} for pattern in patterns_of(shape)]
     parts += [{"format": name} for name in gather(shape, "format") if name in FORMATS]
-    return {"type": "string"} | sizes(shape, "Length") | ({"allOf": parts} if parts else {})
+    schema = {"type": "string"} | sizes(shape, "Length") | ({"allOf": parts} if parts else {})
+    why = problem(schema) if parts else ""
+    if why and not why.startswith("Unsatisfiable"):
+        why = "is too complex together with the string's other keywords"
+        raise refusal(shape[0].path, "pattern", why, "too_large")
+    return [] if why else [schema]
 
 
 def numbers(shape: Shape, whole: bool) -> list[Json]:

@@ -1,0 +1,112 @@
+"""Choices, regexes, and Lark and GBNF grammars."""
+
+import itertools
+import re
+from functools import cache
+
+import pytest
+
+from common.errors import RequestError
+from common.grammar.compiler import GrammarCompiler
+from common.grammar.constraint import MAX_GRAMMAR_BYTES, Constraint, translate
+from tests.support.models import EOS, byte_level_tokenizer
+
+
+@cache
+def compiler():
+    return GrammarCompiler(byte_level_tokenizer(), 300, [EOS])
+
+
+def accepted(kind, value, texts):
+    source = translate(Constraint(kind, kind, value))
+    found = []
+    for text in texts:
+        matcher = compiler().compile(source, kind)
+        if (
+            matcher.consume_tokens(compiler().tokenizer.tokenize_str(text))
+            and matcher.is_accepting()
+        ):
+            found.append(text)
+    return found
+
+
+def test_choices_stay_text():
+    choices = ['say "a"', "a\\b", "😀", "", "a.*", "a", "a\n\x00\x7f", "<|im_end|>"]
+    assert accepted("choice", choices * 2, [*choices, "ab", "aa", "say"]) == choices
+    assert accepted("choice", [""], ["", "a"]) == [""]
+
+
+@pytest.mark.parametrize("regex", ["a|b1", r"^\d+$", "a/?b*", "", r"\w{2}", "[^a]", "(?i)A+"])
+def test_a_regex_matches_the_whole_output(regex):
+    texts = ["".join(t) for n in range(4) for t in itertools.product("ab1/\u0663", repeat=n)]
+    assert accepted("regex", regex, texts) == [t for t in texts if re.fullmatch(regex, t, re.ASCII)]
+
+
+@pytest.mark.parametrize(
+    ("grammar", "good", "bad"),
+    [
+        ('start: a\na: "(" a ")"  // or\n  | "x"', "((x))", "(x"),
+        ('start: "[" (start ("," start)*)? "]"', "[[],[]]", "[,]"),
+        ('start: "::=" /<a>/', "::=<a>", "::="),
+        ('start: "a=" %json {"oneOf": [{"const": [1, 2]}, {"type": "null"}]}', "a=[1, 2]", "a=1"),
+        ('# pairs\nroot ::= "(" root ")" | ""', "(())", "(()"),
+        ('root ::= start "a"\nstart ::= [a-z]+', "ba", "ab"),
+        (r'root ::= "\u00e9\x41" [\u4e00-\u9fff] .', "éA中\n", "éAa\n"),
+    ],
+)
+def test_lark_and_gbnf_are_told_apart(grammar, good, bad):
+    assert accepted("grammar", grammar, [good, bad]) == [good]
+
+
+@pytest.mark.parametrize(
+    ("kind", "value", "words"),
+    [
+        ("choice", [], "one or more strings"),
+        ("choice", ["a", 1], "one or more strings"),
+        ("regex", "a(b", "unclosed group at character 2"),
+        ("regex", "a\\", "backslash"),
+        ("regex", "(?=a)", "look-around"),
+        ("regex", r"[^\s\S]", "unsatisfiable"),
+        ("grammar", "", "no start rule"),
+        ("grammar", "start: a\na:  b", "line 2, column 5"),
+        ("grammar", 'start: "a" | a\na: ("x" a)+', "rule 'a' is unsatisfiable"),
+        ("grammar", 'start: "a" <|im_end|>', "special token"),
+        ("grammar", '\nstart: %json {"$ref": "x"}', "line 2: '$ref'"),
+        ("grammar", 'root ::= "a"\nb ::= )', "line 2"),
+        ("grammar", "root ::= other", "'other' not found"),
+        ("grammar", 'a ::= "a"', "'root'"),
+        ("grammar", 'root ::= "a" root', "unsatisfiable"),
+    ],
+)
+def test_a_bad_constraint_is_refused_in_one_line(kind, value, words):
+    with pytest.raises(RequestError) as caught:
+        accepted(kind, value, [""])
+    message = str(caught.value)
+    assert caught.value.code == "invalid_request"
+    assert message.startswith(f"{kind}: ")
+    assert words in message
+    assert "\n" not in message
+
+
+def chain(length, depth):
+    rules = (f"A{n}: " + '("x" ' * depth + f"A{n + 1}" + ")?" * depth for n in range(length))
+    return "\n".join(["start: A0", *rules, f'A{length}: "x"'])
+
+
+@pytest.mark.parametrize(
+    ("kind", "build"),
+    [
+        ("regex", lambda: "a" * (MAX_GRAMMAR_BYTES + 1)),
+        ("regex", lambda: "a?" * 100_000),
+        ("grammar", lambda: re.sub(r"(?<=\d): (A\d+)", r": \1 \1", chain(40, 0))),
+        ("grammar", lambda: "start: A\nA: " + '"a"? ' * 5000),
+        ("grammar", lambda: chain(3000, 0)),
+        ("grammar", lambda: chain(400, 25)),
+        ("grammar", lambda: "start: " + "(" * 5000 + '"a"' + ")" * 5000),
+        ("grammar", lambda: "root ::= " + "(" * 5000 + '"a"' + ")" * 5000),
+    ],
+)
+def test_an_oversized_constraint_is_too_large(kind, build):
+    with pytest.raises(RequestError) as caught:
+        accepted(kind, build(), [""])
+    assert caught.value.code == "too_large"
