@@ -1,0 +1,1 @@
+"""`specfleet simulate`: the product's verification, on synthetic distributions."""

@@ -1,0 +1,100 @@
+"""A simulation's report, as a picture. matplotlib is optional, and imported only for this."""
+
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from common.errors import FatalError, first_line, quote
+from specfleet.simulate.results import Exactness, Prediction, Report
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_SUFFIXES = (".png", ".svg", ".pdf")
+
+
+def check_plot(path: Path) -> None:
+    """Fails now if `write_plot` would, and leaves the path as it was."""
+    if path.suffix.lower() not in _SUFFIXES:
+        raise FatalError(f"--plot must end in .png, .svg or .pdf, got {quote(str(path))}")
+    try:
+        is_new = not (path.exists() or path.is_symlink())
+        path.open("ab").close()
+        if is_new:
+            path.unlink()
+    except OSError as error:
+        raise _unwritable(path, error) from error
+    try:
+        import_module("matplotlib")
+    except ImportError as error:
+        raise FatalError(
+            "--plot needs matplotlib: in a clone of specfleet, run pip install '.[plot]'"
+        ) from error
+
+
+def write_plot(report: Report, path: Path) -> None:
+    # Unlike pyplot, a bare figure never looks for a display.
+    from matplotlib.figure import Figure
+
+    num_panels = 3 if report.exactness else 2
+    figure = Figure(figsize=(4.6 * num_panels, 4.2), layout="constrained")
+    figure.suptitle(
+        f"specfleet simulate: {report.verification}, acceptance {report.acceptance:.3f}"
+    )
+    panels = [figure.add_subplot(1, num_panels, number + 1) for number in range(num_panels)]
+    _draw_tokens(panels[0], report)
+    _draw_speedup(panels[1], report)
+    if report.exactness:
+        _draw_distribution(panels[2], report.exactness)
+    for panel in panels:
+        panel.set_ylim(bottom=0)
+        panel.grid(alpha=0.25)
+        panel.legend(fontsize="small")
+    try:
+        figure.savefig(path, dpi=130)
+    except OSError as error:
+        raise _unwritable(path, error) from error
+
+
+def _unwritable(path: Path, error: OSError) -> FatalError:
+    cause = error.strerror or first_line(error)
+    return FatalError(f"--plot: cannot write {quote(str(path))}: {cause}")
+
+
+def _families(report: Report) -> dict[str, list[Prediction]]:
+    families = {"chain": [row for row in report.sweep if row.is_chain]}
+    if trees := [row for row in report.sweep if not row.is_chain]:
+        families[f"tree {trees[-1].shape}"] = trees
+    return families
+
+
+def _draw_tokens(panel: "Axes", report: Report) -> None:
+    for name, rows in _families(report).items():
+        depths, tokens = [row.depth for row in rows], [row.tokens_per_pass for row in rows]
+        errors = [row.standard_error for row in rows]
+        panel.errorbar(depths, tokens, errors, fmt="o", label=f"{name}, simulated")
+    known = {row.depth: row.closed_form for row in report.sweep if row.closed_form is not None}
+    panel.plot(list(known), list(known.values()), color="gray", label="chain, closed form")
+    panel.set(title="Tokens a target pass", xlabel="depth", ylabel="tokens")
+
+
+def _draw_speedup(panel: "Axes", report: Report) -> None:
+    for name, rows in _families(report).items():
+        panel.plot([row.depth for row in rows], [row.speedup for row in rows], "o-", label=name)
+    panel.axhline(1, color="gray", linestyle="--", label="plain decoding")
+    for name, row, marker in (("given", report.prediction, "ks"), ("best", report.best, "r*")):
+        label = f"{name}: {row.shape}, {row.speedup:.2f}x"
+        panel.plot(row.depth, row.speedup, marker, markersize=14, fillstyle="none", label=label)
+    panel.set(title="Speed-up over plain decoding", xlabel="depth", ylabel="times as fast")
+    panel.set_ylim(top=1.15 * max(1, report.best.speedup))
+
+
+def _draw_distribution(panel: "Axes", checks: list[Exactness]) -> None:
+    outcomes = checks[0].outcomes
+    ranks = range(1, len(outcomes) + 1)
+    panel.bar(ranks, [o.exact for o in outcomes], color="lightgray", label="target, exact")
+    panel.plot(ranks, [o.draft for o in outcomes], "_", color="gray", label="drafter, exact")
+    for check, marker in zip(checks, ("g.", "mx"), strict=True):
+        label = f"{check.verification}, observed (p = {check.p_value:.2g})"
+        panel.plot(ranks, [o.observed for o in check.outcomes], marker, label=label)
+    panel.set(title="Output distribution", xlabel="sequence, by rank", ylabel="probability")

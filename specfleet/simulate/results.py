@@ -1,0 +1,57 @@
+"""What a simulation finds. The field names are the keys of `--json`."""
+
+from dataclasses import dataclass
+
+from specfleet.simulate.costs import Costs
+
+
+@dataclass(frozen=True)
+class Outcome:
+    tokens: tuple[int, ...]
+    exact: float
+    draft: float
+    observed: float
+
+
+@dataclass(frozen=True)
+class Exactness:
+    verification: str
+    samples: int
+    total_variation: float
+    noise_total_variation: float  # what as many samples of the target itself would show
+    draft_total_variation: float
+    chi_square: float
+    degrees_of_freedom: int
+    p_value: float
+    outcomes: list[Outcome]  # the likeliest first
+
+
+@dataclass(frozen=True)
+class Prediction:
+    shape: str
+    is_chain: bool
+    depth: float
+    nodes: float
+    tokens_per_pass: float
+    standard_error: float
+    closed_form: float | None
+    draft_ms: float
+    verify_ms: float
+    round_ms: float
+    tokens_per_s: float
+    speedup: float
+    drafters_per_target: float
+
+
+@dataclass(frozen=True)
+class Report:
+    seed: int
+    rounds: int
+    verification: str
+    acceptance: float
+    costs: Costs
+    plain_tokens_per_s: float
+    prediction: Prediction
+    best: Prediction
+    sweep: list[Prediction]
+    exactness: list[Exactness]

@@ -1,0 +1,72 @@
+"""Drafts trees from a synthetic pair, and hands each to the product's `verify`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from common.sampling import Draws, Sampling
+from common.tree import ROOT, TokenTree
+from specfleet.simulate.options import Rule
+from specfleet.simulate.pair import Pair
+from workers import rejection
+from workers.sampling import Rows, score
+from workers.verification import verify
+
+# Drafting this many rounds at once leaves `verify` as the main cost, in bounded memory.
+_BATCH = 128
+
+
+@dataclass(frozen=True)
+class Start:
+    position: int  # in the output; it keys the noise and the coins, so no two rounds share one
+    token: int  # the last committed one
+
+
+@dataclass
+class _Draft:
+    start: Start
+    tree: TokenTree = field(default_factory=TokenTree)
+    draws: list[Draws] = field(default_factory=list)
+
+    def token(self, node: int) -> int:
+        return self.start.token if node == ROOT else self.tree.tokens[node]
+
+
+def run_rounds(
+    pair: Pair, widths: Sequence[int], starts: Sequence[Start], rule: Rule, seed: int
+) -> Iterator[list[int]]:
+    """The tokens that a round from each start commits: its accepted path, then the bonus."""
+    sampling = Sampling(len(pair.target), seed, temperature=1.0, verification=rule)
+    target_logits, draft_logits = pair.target.log().float(), pair.draft.log().float()
+    for first in range(0, len(starts), _BATCH):
+        drafts = [_Draft(start) for start in starts[first : first + _BATCH]]
+        _grow(drafts, widths, draft_logits, sampling)
+        for draft in drafts:
+            tree, nodes = draft.tree, range(ROOT, len(draft.tree))
+            # With no penalties, only the context's length is read.
+            rows = Rows(range(draft.start.position), 0, [tree.spell(node) for node in nodes])
+            logits = target_logits[[draft.token(node) for node in nodes]]
+            verdict = verify(tree, logits, rows, sampling, draft.draws)
+            yield [*(tree.tokens[node] for node in verdict.path), verdict.bonus]
+
+
+def _grow(drafts: list[_Draft], widths: Sequence[int], table: Tensor, sampling: Sampling) -> None:
+    leaves = [(draft, ROOT) for draft in drafts]
+    for level, width in enumerate(widths):
+        logits = table[[draft.token(node) for draft, node in leaves]]
+        if sampling.rejects:
+            rows = Rows((), 0, [draft.tree.spell(node) for draft, node in leaves])
+            salt = f"{drafts[0].start.position} {level}"
+            draws = rejection.draw(logits, rows, sampling, width, salt)
+            for (draft, _), own in zip(leaves, draws, strict=True):
+                draft.draws.append(own)
+            guesses = [own.drawn for own in draws]
+        else:
+            positions = [draft.start.position + level for draft, _ in leaves]
+            guesses = score(logits, positions, sampling).topk(width).indices.tolist()
+        leaves = [
+            (draft, draft.tree.add(node, token))
+            for (draft, node), tokens in zip(leaves, guesses, strict=True)
+            for token in tokens
+        ]
