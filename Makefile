@@ -12,7 +12,7 @@ run: install
 	$(BIN)/specfleet generate --temperature 0 --max-tokens 256 $(ARGS) -- "$$PROMPT"
 
 test: install
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 install: .venv/.installed
 

@@ -14,13 +14,19 @@ from common.errors import RequestError, first_line, quote
 from common.request import Request, digest_of, is_valid_id, validate_request
 
 MAX_ENTRY_BYTES = 8 * 2**20
-MAX_NESTING = 64
+MAX_NESTING = 128
 
 Fields = Sequence[tuple[bytes, bytes]]
 
-_NUMBERS = ("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "seed")
-_BOOLEANS = ("ignore_eos",)
-_JSON_TEXT = ("messages", "prompt_token_ids", "stop_token_ids", "chat_template_kwargs")
+_NUMBERS = (
+    *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "top_logprobs"),
+)
+_BOOLEANS = ("ignore_eos", "logprobs")
+_JSON_TEXT = (
+    *("messages", "prompt_token_ids", "stop_token_ids", "chat_template_kwargs"),
+    *("logit_bias", "response_format", "choice"),
+)
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -78,12 +84,23 @@ def _read_body(fields: Fields, body: dict[str, Any]) -> None:
 
 def _read_object(form: str, data: bytes) -> dict[str, Any]:
     try:
-        value = json.loads(data) if form == "json" else msgpack.unpackb(data)
+        value = json.loads(data) if form == "json" else _unpack(data)
     except (ValueError, RecursionError, msgpack.UnpackException) as error:
         raise _invalid(form, f"cannot be read: {first_line(error)}") from None
     if not isinstance(value, dict):
         raise _invalid(form, f"should hold an object, got {quote(value)}")
     return value
+
+
+def _unpack(data: bytes) -> object:
+    """Integer keys, as `logit_bias` may have, become text as they would in JSON."""
+
+    def to_dict(pairs: list[tuple[object, object]]) -> dict[str, object]:
+        if any(type(key) not in (str, int) for key, _ in pairs):
+            raise ValueError("a key is neither text nor an integer")
+        return {str(key): value for key, value in pairs}
+
+    return msgpack.unpackb(data, strict_map_key=False, object_pairs_hook=to_dict)
 
 
 def _read_flat(fields: Fields, body: dict[str, Any]) -> None:

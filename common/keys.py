@@ -25,6 +25,10 @@ class Keys:
     def members(self) -> str:
         return f"{self.namespace}:members"
 
+    @property
+    def claims(self) -> str:
+        return f"{self.namespace}:claims"
+
     def member(self, name: str) -> str:
         return f"{self.namespace}:member:{name}"
 

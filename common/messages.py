@@ -6,9 +6,11 @@ from typing import Annotated, Literal
 import msgpack
 from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
+from common.drafting.limits import TreeLimits
 from common.errors import cause, field_path, first_line, quote
-from common.sampling import Sampling
-from common.tree import MAX_NODES, TokenTree
+from common.request_setup import Setup
+from common.sampling import Draws, Logprobs
+from common.tree import TokenTree
 
 VERSION = 1
 
@@ -35,19 +37,18 @@ class Job(Header):
 
     base: Count
     tokens: list[Count]
-    num_prompt_tokens: Count
-    sampling: Sampling
+    setup: Setup | None = None  # with a base of 0
 
 
 class DraftJob(Job):
     type: Literal["draft"] = "draft"
-    max_nodes: int = Field(ge=0, le=MAX_NODES)
-    max_depth: Count
+    limits: TreeLimits
 
 
 class VerifyJob(Job):
     type: Literal["verify"] = "verify"
     tree: TokenTree
+    draws: list[Draws] = []
 
 
 class Release(Header):
@@ -61,12 +62,14 @@ class Reply(Header):
 class Drafted(Reply):
     type: Literal["drafted"] = "drafted"
     tree: TokenTree
+    draws: list[Draws] = []
 
 
 class Verified(Reply):
     type: Literal["verified"] = "verified"
     path: list[Count]
     bonus: Count
+    logprobs: list[Logprobs] = []
 
 
 class Miss(Reply):

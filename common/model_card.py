@@ -88,7 +88,11 @@ def explain_failure(model_name: str) -> Iterator[None]:
     except FatalError:
         raise
     except Exception as error:
-        raise FatalError(f"cannot load the model {model_name}: {first_line(error)}") from error
+        from_hub = isinstance(error, OSError) and not Path(model_name).is_dir()
+        hint = " Check the name; a private model needs HF_TOKEN." if from_hub else ""
+        raise FatalError(
+            f"cannot load the model {model_name}: {first_line(error)}{hint}"
+        ) from error
 
 
 def _digest(value: object) -> str:

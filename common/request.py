@@ -4,7 +4,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import (
     BaseModel,
@@ -18,18 +18,15 @@ from pydantic import (
 from pydantic_core import ErrorDetails
 
 from common.errors import RequestError, cause, did_you_mean, field_path, quote
+from common.grammar.constraint import Constraint
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 
 # Parts of the protocol that are not built. They are refused by name, never ignored.
-UNSUPPORTED_FIELDS = (
-    *("min_p", "presence_penalty", "frequency_penalty", "repetition_penalty", "logit_bias"),
-    *("logprobs", "top_logprobs", "response_format", "regex", "choice", "grammar"),
-    *("tools", "tool_choice", "parallel_tool_calls", "timeout_s", "reply_to"),
-)
+UNSUPPORTED_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "timeout_s", "reply_to")
 _UNSUPPORTED_IN_MESSAGES = ("tool_calls", "tool_call_id")
-_UNSUPPORTED_VALUES = (("jump_forward", "respell"), ("verification", "rejection"))
+_TEXT_CONSTRAINTS: Final = ("regex", "choice", "grammar")
 
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _ENTRY_ID = re.compile(r"(batch:)?[0-9]+-[0-9]+")
@@ -60,6 +57,24 @@ class ChatMessage(_Strict):
     name: str | None = None
 
 
+class NamedSchema(_Strict):
+    body: JsonValue = Field(alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is enforced either way
+
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _schema_goes_with_its_type(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("give json_schema if, and only if, the type is 'json_schema'")
+        return self
+
+
 class Request(_Strict):
     prompt: str | None = None
     messages: list[ChatMessage] | None = Field(None, min_length=1, fail_fast=True)
@@ -75,11 +90,24 @@ class Request(_Strict):
     temperature: float | None = Field(None, ge=0, le=2)
     top_p: float | None = Field(None, gt=0, le=1)
     top_k: int | None = Field(None, ge=-1, lt=2**63)
+    min_p: float | None = Field(None, ge=0, le=1)
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+
+    response_format: ResponseFormat | None = None
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
+    grammar: str | None = None
+    json_whitespace: Literal["fixed", "flexible"] = "fixed"
 
     speculation: Literal["auto", "off"] = "auto"
-    jump_forward: Literal["exact", "off"] = "exact"
-    verification: Literal["match"] = "match"
+    jump_forward: Literal["exact", "respell", "off"] = "exact"
+    verification: Literal["match", "rejection"] = "match"
 
     id: str | None = None
     model: str | None = None
@@ -90,6 +118,14 @@ class Request(_Strict):
     @classmethod
     def _one_or_many(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _keyed_by_token_id(cls, bias: dict[str, float]) -> dict[str, float]:
+        for key in bias:
+            if not re.fullmatch(r"0|[1-9][0-9]{0,17}", key):
+                raise ValueError(f"its keys should be token ids, got {quote(key)}")
+        return bias
 
     @field_validator("id")
     @classmethod
@@ -118,11 +154,36 @@ class Request(_Strict):
             raise ValueError("chat_template_kwargs: applies only to messages")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens: should be at most max_tokens ({self.max_tokens})")
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs: needs logprobs to be true")
+        if len(given := self._constraint_fields()) > 1:
+            raise ValueError(f"give at most one constraint; got {' and '.join(given)}")
         return self
+
+    @property
+    def constraint_field(self) -> str | None:
+        return next(iter(self._constraint_fields()), None)
+
+    def constraint(self) -> Constraint | None:
+        for kind in _TEXT_CONSTRAINTS:
+            if (value := getattr(self, kind)) is not None:
+                return Constraint(kind, kind, value)
+        if (wanted := self.response_format) and wanted.type != "text":
+            schema = wanted.json_schema.body if wanted.json_schema else {"type": "object"}
+            return Constraint("response_format", "json_schema", schema, self.json_whitespace)
+        return None
+
+    def _constraint_fields(self) -> list[str]:
+        is_json = self.response_format is not None and self.response_format.type != "text"
+        others = [name for name in _TEXT_CONSTRAINTS if getattr(self, name) is not None]
+        return ["response_format", *others] if is_json else others
 
     def digest(self) -> str:
         """Equal for two sendings of one body. Defaults are left out, so new fields keep it."""
-        return digest_of(self.model_dump(exclude_defaults=True))
+        body = self.model_dump(exclude_defaults=True)
+        if self.response_format:  # the order of a schema's properties is part of its meaning
+            body["response_format"] = json.dumps(body["response_format"])
+        return digest_of(body)
 
 
 def digest_of(body: Mapping[str, Any]) -> str:
@@ -141,16 +202,23 @@ def validate_request(body: Mapping[str, Any]) -> Request:
         ) from None
 
 
+# By the step before a field's name: the object that holds it, and the names that it reserves.
+_OWNERS: dict[tuple[str | int, ...], tuple[type[BaseModel], tuple[str, ...]]] = {
+    (): (Request, UNSUPPORTED_FIELDS),
+    ("response_format",): (ResponseFormat, ()),
+    ("json_schema",): (NamedSchema, ()),
+}
+
+
 def _describe(detail: ErrorDetails) -> str:
     path = field_path(detail)
     if detail["type"] == "extra_forbidden":
         name = str(detail["loc"][-1])
-        at_top = len(detail["loc"]) == 1
-        known = (Request if at_top else ChatMessage).model_fields
-        unsupported = UNSUPPORTED_FIELDS if at_top else _UNSUPPORTED_IN_MESSAGES
+        model, unsupported = _OWNERS.get(
+            detail["loc"][-2:-1], (ChatMessage, _UNSUPPORTED_IN_MESSAGES)
+        )
+        known = [field.alias or key for key, field in model.model_fields.items()]
         if name in unsupported:
             return f"{path}: unsupported in this release"
         return f"{path}: unknown field{did_you_mean(name, [*known, *unsupported])}"
-    if (path, detail["input"]) in _UNSUPPORTED_VALUES:
-        return f"{path}: {quote(detail['input'])} is unsupported in this release"
     return f"{path}: {cause(detail)}" if path else cause(detail)

@@ -1,12 +1,14 @@
-"""How a request's tokens are chosen, with every default filled in."""
+"""How a request's tokens are chosen, with every default filled in, and what is told of them."""
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 from pydantic.dataclasses import dataclass
 
 # Below this, dividing by the temperature overflows, and the sample is the top token anyway.
 MIN_TEMPERATURE = 1e-5
+
+TokenId = Annotated[int, Field(ge=0)]
 
 
 @dataclass(frozen=True)
@@ -16,9 +18,49 @@ class Sampling:
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
     top_k: Annotated[int, Field(ge=0)] = 0  # 0 keeps all
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    min_p: float = 0.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: tuple[tuple[TokenId, float], ...] = ()
     min_tokens: int = 0
-    end_tokens: tuple[Annotated[int, Field(ge=0)], ...] = ()  # barred before `min_tokens`
+    end_tokens: tuple[TokenId, ...] = ()  # barred before `min_tokens`
+    top_logprobs: int | None = None  # None asks for no log-probabilities at all
+    verification: Literal["match", "rejection"] = "match"
 
     @property
     def greedy(self) -> bool:
         return self.temperature < MIN_TEMPERATURE
+
+    @property
+    def rejects(self) -> bool:
+        """At temperature 0 the two rules are one."""
+        return self.verification == "rejection" and not self.greedy
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Of one output token, after the mask and before temperature."""
+
+    chosen: float
+    top: list[tuple[TokenId, float]]
+
+
+@dataclass(frozen=True)
+class Draws:
+    """What the drafter drew at one node, for `rejection`.
+
+    It names the node by its tokens, so that pruning and grafting change rows and never draws.
+    """
+
+    path: list[TokenId]
+    tokens: list[TokenId]  # the support of q
+    logits: list[Annotated[float, Field(allow_inf_nan=False)]]  # q is their softmax
+    drawn: list[TokenId]  # in order, without replacement
+
+    def __post_init__(self) -> None:
+        support = set(self.tokens)
+        if not len(support) == len(self.tokens) == len(self.logits):
+            raise ValueError("draws need one logit for each of their distinct tokens")
+        if not support >= set(self.drawn) or len(set(self.drawn)) < len(self.drawn):
+            raise ValueError("draws must be distinct tokens of their own distribution")

@@ -34,7 +34,9 @@ class _Section(BaseModel):
 
 class OrchestratorSettings(_Section):
     max_running: int = Field(64, ge=1)
-    max_tree_nodes: int = Field(7, ge=0, le=MAX_NODES)
+    max_tree_nodes: int = Field(23, ge=0, le=MAX_NODES)
+    max_jump_tokens: int = Field(64, ge=1, le=4096)
+    lookup: bool = True
     draft_timeout_s: float = Field(2.0, gt=0)
 
 

@@ -101,6 +101,8 @@ async def connect(settings: Settings) -> AsyncIterator[Streams]:
             socket_connect_timeout=5,
             retry=Retry(NoBackoff(), 0),
         )
+        # A URL may ask for other shapes of reply than those that we parse.
+        pool.connection_kwargs.update(protocol=2, decode_responses=False)
         pool.make_connection()
     except (ValueError, TypeError):
         # The parser's message may quote the password.
@@ -123,15 +125,21 @@ async def connect(settings: Settings) -> AsyncIterator[Streams]:
 
 async def persist(operation: Callable[[], Awaitable[T]]) -> T:
     """Repeats `operation`, which must be safe to repeat, until Redis answers."""
-    delay_s = 0.05
+    delay_s, task = 0.05, asyncio.current_task()
+    num_cancels = task.cancelling() if task else 0
     while True:
         try:
-            return await operation()
+            result = await operation()
         except TRANSIENT as error:
             if delay_s == 0.05:
                 log.warning("waiting for Redis", cause=first_line(error))
             await asyncio.sleep(delay_s)
             delay_s = min(2 * delay_s, 1.0)
+            continue
+        # On Python 3.11, redis-py swallows a cancel that comes just as a write ends.
+        if task and task.cancelling() > num_cancels:
+            raise asyncio.CancelledError
+        return result
 
 
 def without_secrets(url: str) -> str:

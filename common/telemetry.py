@@ -29,7 +29,10 @@ def tracing(role: str) -> Iterator[Tracer]:
         shutdown_on_exit=False,
     )
     if exporter:
-        provider.add_span_processor(BatchSpanProcessor(exporter))
+        try:
+            provider.add_span_processor(BatchSpanProcessor(exporter))
+        except ValueError as error:
+            raise FatalError(f"wrong OTEL_BSP_* variable: {error}") from None
     try:
         yield provider.get_tracer("specfleet")
     finally:

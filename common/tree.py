@@ -16,7 +16,7 @@ class TokenTree:
 
     tokens: list[int] = field(default_factory=list)
     parents: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)  # of being accepted, if the parent is
     forced: list[bool] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -57,6 +57,10 @@ class TokenTree:
             nodes.append(node)
             node = self.parents[node]
         return nodes[::-1]
+
+    def spell(self, node: int) -> list[int]:
+        """The tokens of the path to `node`."""
+        return [self.tokens[step] for step in self.path(node)]
 
     def depth(self, node: int) -> int:
         return len(self.path(node))

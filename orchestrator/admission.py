@@ -1,63 +1,134 @@
 """Checks a request against the served model, and fills in its defaults."""
 
 import hashlib
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from llguidance import LLMatcher
 
 from common.errors import RequestError, quote
+from common.grammar.compiler import GrammarCompiler
+from common.grammar.constraint import translate
+from common.grammar.state import GrammarSpec, GrammarState
 from common.model_card import ModelCard
+from common.reasoning import Reasoning, find_reasoning
 from common.request import Request
+from common.request_setup import Setup
 from common.sampling import Sampling
-from common.settings import TargetSettings
+from common.settings import Settings
+from orchestrator.jump_forward import JumpForward
+from orchestrator.planner import Planner
 from orchestrator.prompt import PromptEncoder, check_token_ids, prompt_field
 from orchestrator.spelling import Spelling
 from orchestrator.state import RequestState
 
+# The fields that a model's generation config may set, and their values if it does not.
+_DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+@dataclass(frozen=True)
+class Prepared:
+    request: Request
+    prompt: list[int]
+    grammar_source: str = ""
+    matcher: LLMatcher | None = None
+
 
 class Admission:
-    def __init__(self, card: ModelCard, settings: TargetSettings) -> None:
-        self.card = card
-        self.model_name = settings.served_model_name or settings.model_name
-        self._encoder = PromptEncoder(card, settings.chat_template)
-        self._spelling = Spelling(card.tokenizer)
+    def __init__(self, card: ModelCard, settings: Settings) -> None:
+        self.card, self.spelling = card, Spelling(card.tokenizer)
+        self.model_name = settings.target.served_model_name or settings.target.model_name
+        self._settings = settings.orchestrator
+        self._encoder = PromptEncoder(card, settings.target.chat_template)
+        self._compiler = GrammarCompiler(card.tokenizer, card.vocab_size, card.eos_tokens)
+        self._reasoning = find_reasoning(card.tokenizer.get_vocab(), card.vocab_size)
+        # Apart, so that slow grammars hold up neither plain requests nor running ones.
+        self._plain_threads, self._grammar_threads = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
 
-    def read_prompt(self, request: Request) -> list[int]:
-        """Makes every check that needs no target. Slow for a long prompt."""
+    def prepare_in_background(self, request: Request) -> Future[Prepared]:
+        threads = self._grammar_threads if request.constraint_field else self._plain_threads
+        return threads.submit(self.prepare, request)
+
+    def prepare(self, request: Request) -> Prepared:
+        """Makes every check that needs no target. Slow for a long prompt or a large grammar."""
         if request.model not in (None, self.model_name):
             raise RequestError(
                 "model_not_found",
                 f"model: this fleet serves {self.model_name!r}, not {quote(request.model)}",
             )
         check_token_ids("stop_token_ids", request.stop_token_ids, self.card.vocab_size)
+        check_token_ids("logit_bias", list(map(int, request.logit_bias)), self.card.vocab_size)
         prompt = self._encoder.encode(request)
         fit_max_tokens(request, len(prompt), self.card.max_context)
-        return prompt
+        if constraint := request.constraint():
+            source = translate(constraint)
+            return Prepared(
+                request, prompt, source, self._compiler.compile(source, constraint.field)
+            )
+        return Prepared(request, prompt)
 
-    def admit(
-        self, request: Request, prompt: list[int], entry_id: str, max_context: int
-    ) -> RequestState:
-        defaults = self.card.generation
-        # As in vLLM, a model that says `do_sample: false` is still sampled at its temperature.
-        chosen = {
-            name: value if (value := getattr(request, name)) is not None else defaults.get(name)
-            for name in ("temperature", "top_k", "top_p")
-        }
-        end_tokens = frozenset({*self.card.eos_tokens, *request.stop_token_ids})
-        sampling = Sampling(
-            vocab_size=self.card.vocab_size,
-            seed=seed_of(entry_id) if request.seed is None else request.seed,
-            temperature=1.0 if chosen["temperature"] is None else chosen["temperature"],
-            top_k=max(0, chosen["top_k"] or 0),
-            top_p=chosen["top_p"] or 1.0,
-            min_tokens=request.min_tokens,
-            end_tokens=tuple(sorted(end_tokens)),
-        )
+    def admit(self, prepared: Prepared, entry_id: str, max_context: int) -> RequestState:
+        request, prompt, card = prepared.request, prepared.prompt, self.card
+        sampling, reasoning = self._sampling(request, entry_id), self._block(request, prompt)
+        spec = grammar = None
+        if prepared.matcher:
+            source = prepared.grammar_source
+            spec = GrammarSpec(
+                source, card.vocab_size, card.eos_tokens, request.ignore_eos, reasoning
+            )
+            grammar = GrammarState.start(spec, prepared.matcher)
+        # Under a grammar, `ignore_eos` bars EOS until nothing else is allowed, and it then ends.
+        goes_past_eos = request.ignore_eos and not grammar
         return RequestState(
             request,
             prompt,
-            sampling,
+            Setup(
+                len(prompt), sampling, spec, request.jump_forward != "off", self._settings.lookup
+            ),
             max_tokens=fit_max_tokens(request, len(prompt), max_context),
-            stop_tokens=frozenset(request.stop_token_ids) if request.ignore_eos else end_tokens,
-            spell=self._spelling,
+            stop_tokens=frozenset(request.stop_token_ids if goes_past_eos else sampling.end_tokens),
+            spell=self.spelling,
+            grammar=grammar,
+            reasoning=reasoning,
         )
+
+    def jumps(self, state: RequestState) -> JumpForward | None:
+        if not state.grammar:
+            return None
+        planner = Planner(self._compiler.tokenizer, self.spelling, self._settings.max_jump_tokens)
+        return JumpForward(state, planner)
+
+    def _sampling(self, request: Request, entry_id: str) -> Sampling:
+        # As in vLLM, a model that says `do_sample: false` is still sampled at its temperature.
+        chosen: dict[str, Any] = {
+            name: next(
+                value
+                for value in (getattr(request, name), self.card.generation.get(name), default)
+                if value is not None
+            )
+            for name, default in _DEFAULTS.items()
+        }
+        return Sampling(
+            **chosen | {"top_k": max(0, chosen["top_k"])},
+            vocab_size=self.card.vocab_size,
+            seed=seed_of(entry_id) if request.seed is None else request.seed,
+            presence_penalty=request.presence_penalty,
+            frequency_penalty=request.frequency_penalty,
+            logit_bias=tuple((int(token), bias) for token, bias in request.logit_bias.items()),
+            min_tokens=request.min_tokens,
+            end_tokens=tuple(sorted({*self.card.eos_tokens, *request.stop_token_ids})),
+            top_logprobs=request.top_logprobs if request.logprobs else None,
+            verification=request.verification,
+        )
+
+    def _block(self, request: Request, prompt: list[int]) -> Reasoning | None:
+        """A raw prompt with no grammar gets its output as it is, tags and all."""
+        if not (self._reasoning and (request.messages or request.constraint_field)):
+            return None
+        block = self._reasoning.after_prompt(prompt, self.card.eos_tokens, self.spelling)
+        is_off = request.chat_template_kwargs.get("enable_thinking") is False
+        return None if block and is_off and not block.is_open else block
 
 
 def fit_max_tokens(request: Request, num_prompt_tokens: int, max_context: int) -> int:

@@ -4,7 +4,8 @@ import json
 from dataclasses import asdict
 
 from common.errors import RequestError
-from orchestrator.state import RequestState
+from orchestrator.spelling import Spelling
+from orchestrator.state import Piece, RequestState
 
 Event = dict[str, str]
 
@@ -20,11 +21,11 @@ def start(state: RequestState, model: str, fingerprint: str, trace_id: str) -> E
     }
 
 
-def tokens(text: str, token_ids: list[int]) -> Event:
-    return {"type": "tokens", "text": text, "token_ids": _compact(token_ids)}
+def tokens(piece: Piece, spelling: Spelling) -> Event:
+    return {"type": "tokens", **_output(piece, spelling)}
 
 
-def done(state: RequestState) -> Event:
+def done(state: RequestState, spelling: Spelling) -> Event:
     usage = {
         "prompt_tokens": state.num_prompt_tokens,
         "completion_tokens": state.num_output_tokens,
@@ -33,8 +34,7 @@ def done(state: RequestState) -> Event:
     return {
         "type": "done",
         "finish_reason": str(state.finish_reason),
-        "text": state.text.sent,
-        "token_ids": _compact(state.output),
+        **_output(state.sent(), spelling),
         "usage": _compact(usage),
         "stats": _compact(asdict(state.stats)),
     }
@@ -47,6 +47,26 @@ def error(failure: RequestError) -> Event:
         "retryable": _compact(failure.retryable),
         "message": str(failure).encode(errors="backslashreplace").decode(),
     }
+
+
+def _output(piece: Piece, spelling: Spelling) -> Event:
+    def describe(token: int, logprob: float) -> dict[str, object]:
+        """In the shape of OpenAI's chat API."""
+        data = spelling.shown(token)
+        text = data.decode(errors="replace")
+        return {"token": text, "token_id": token, "logprob": logprob, "bytes": list(data)}
+
+    fields = {"text": piece.text, "token_ids": _compact(piece.tokens)}
+    if piece.reasoning:
+        fields["reasoning"] = piece.reasoning
+    if piece.logprobs is not None:
+        fields["logprobs"] = _compact(
+            [
+                describe(token, own.chosen) | {"top_logprobs": [describe(*top) for top in own.top]}
+                for token, own in zip(piece.tokens, piece.logprobs, strict=True)
+            ]
+        )
+    return fields
 
 
 def _compact(value: object) -> str:

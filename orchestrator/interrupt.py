@@ -21,11 +21,14 @@ class Interrupt:
             if self._scope:
                 self._scope.reschedule(0)
 
+    def check(self) -> None:
+        if self._reason:
+            raise self._reason
+
     @asynccontextmanager
     async def allowed(self) -> AsyncIterator[None]:
         """Raises the reason from this block, whether it was set before or during it."""
-        if self._reason:
-            raise self._reason
+        self.check()
         try:
             async with asyncio.timeout(None) as self._scope:
                 yield

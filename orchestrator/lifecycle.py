@@ -12,9 +12,10 @@ from common.telemetry import context_of, trace_id_of
 from orchestrator import events
 from orchestrator.admission import Admission
 from orchestrator.events import Event
+from orchestrator.fleet import Fleet
 from orchestrator.interrupt import CancelledByUserError, Interrupt
 from orchestrator.result_log import NotOursError, ResultLog
-from orchestrator.rounds import Fleet, Rounds
+from orchestrator.rounds import Rounds
 from orchestrator.state import RequestState
 
 log = structlog.get_logger()
@@ -54,7 +55,7 @@ class Lifecycle:
         if isinstance(request, RequestError):
             return events.error(request)
         try:
-            return events.done(await self._generate(request, span))
+            return events.done(await self._generate(request, span), self._admission.spelling)
         except RequestError as error:
             return events.error(error)
         except NotOursError:
@@ -65,23 +66,24 @@ class Lifecycle:
 
     async def _generate(self, request: Request, span: Span) -> RequestState:
         admission = self._admission
-        prompt = await asyncio.to_thread(admission.read_prompt, request)
+        prepared = await asyncio.wrap_future(admission.prepare_in_background(request))
         async with AsyncExitStack() as held:
             fingerprint, max_context = await self._wait_for_turn(held)
-            state = admission.admit(request, prompt, self.entry_id, max_context)
+            state = admission.admit(prepared, self.entry_id, max_context)
             start = events.start(state, admission.model_name, fingerprint, trace_id_of(span))
             await self.results.append(start)
-            rounds = Rounds(self._fleet, self.entry_id, state, fingerprint, span)
+            rounds = Rounds(
+                self._fleet, self.entry_id, state, admission.jumps(state), fingerprint, span
+            )
             held.callback(rounds.close)
             while not state.finish_reason:
                 try:
-                    async with self.interrupt.allowed():
-                        await rounds.run_one()
+                    await rounds.run_one(self.interrupt)
                 except CancelledByUserError:
                     state.finish_reason = "cancelled"
-                text, tokens = state.take()
-                if text or tokens:
-                    await self.results.append(events.tokens(text, tokens))
+                piece = state.take()
+                if piece.text or piece.tokens:
+                    await self.results.append(events.tokens(piece, admission.spelling))
         return state
 
     async def _wait_for_turn(self, held: AsyncExitStack) -> tuple[str, int]:

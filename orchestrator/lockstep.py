@@ -17,11 +17,16 @@ class Lockstep:
         self._max_hold_s = max_hold_s
         self._awaited: set[str] = set()
         self._arrived: set[str] = set()
+        self._unanswered: set[str] = set()  # of those that were last let through
+        self._some_answered = False
         self._gate = asyncio.Event()
         self._timer: asyncio.TimerHandle | None = None
 
     def join(self, request: str) -> None:
+        """Called with each of the target's replies."""
         self._awaited.add(request)
+        self._some_answered |= request in self._unanswered
+        self._unanswered.discard(request)
 
     def leave(self, request: str) -> None:
         self._awaited.discard(request)
@@ -32,7 +37,10 @@ class Lockstep:
     async def arrive(self, request: str) -> None:
         if request not in self._awaited:
             return
-        self._awaited.remove(request)
+        if self._some_answered:
+            # A pass answers all its jobs at once, so the rest are waiting for room in the cache.
+            self._awaited -= self._unanswered
+        self._awaited.discard(request)
         self._arrived.add(request)
         gate = self._gate
         if not self._awaited:
@@ -47,3 +55,4 @@ class Lockstep:
         self._gate.set()
         self._gate, self._timer = asyncio.Event(), None
         self._awaited, self._arrived = self._arrived, set()
+        self._unanswered, self._some_answered = set(self._awaited), False

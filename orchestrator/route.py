@@ -34,8 +34,7 @@ class Route:
             "owner": self._exchange.owner,
             "base": base,
             "tokens": state.tokens[base:],
-            "num_prompt_tokens": state.num_prompt_tokens,
-            "sampling": state.sampling,
+            "setup": None if base else state.setup,
         }
         self._reply = self._exchange.ask(self.worker.member.name, make_job(**context))
         self._num_held_before, self._num_held = base, len(state.tokens)

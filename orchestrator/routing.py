@@ -52,6 +52,12 @@ class Router:
             if name not in self._workers:
                 self._workers[name] = Worker(member)
                 log.info("worker joined", worker=name)
+                if member.role == "target" and member.model.name != self._model.name:
+                    log.warning(
+                        "a target's model has another name; its weights are the ones served",
+                        its_model=member.model.name,
+                        served_model=self._model.name,
+                    )
             worker = self._workers[name]
             worker.member = member
             worker.others = 0 if alone else max(0, member.load - len(worker.requests))

@@ -10,6 +10,7 @@ from redis.exceptions import RedisError
 
 from common.entry import MAX_ENTRY_BYTES, MAX_NESTING, read_entry
 from common.errors import RequestError
+from common.grammar.constraint import MAX_GRAMMAR_BYTES
 from common.model_card import ModelCard
 from common.registry import MEMBER_TTL_S, Member, Registry, check_fit, new_name
 from common.request import MAX_STOP_LENGTH, MAX_STOP_STRINGS
@@ -18,11 +19,11 @@ from common.streams import Entry, Streams, persist
 from orchestrator.admission import Admission
 from orchestrator.cancels import Cancels
 from orchestrator.exchange import Exchange
+from orchestrator.fleet import Fleet
 from orchestrator.intake import Intake
 from orchestrator.interrupt import CancelledByUserError
 from orchestrator.lifecycle import Lifecycle
-from orchestrator.result_log import ResultLog
-from orchestrator.rounds import Fleet
+from orchestrator.result_log import NotOursError, ResultLog
 from orchestrator.routing import Router
 
 PROTOCOL = 1
@@ -40,7 +41,7 @@ class Orchestrator:
     ) -> None:
         self.name = new_name("orchestrator")
         self._settings, self._streams = settings, streams
-        self._admission = Admission(card, settings.target)
+        self._admission = Admission(card, settings)
         self._registry = Registry(streams)
         self._intake = Intake(streams, self.name)
         self._cancels = Cancels(streams, self._cancel)
@@ -78,14 +79,18 @@ class Orchestrator:
                 # A request sees every cancel and worker that came before it.
                 await asyncio.gather(self._cancels.catch_up(), persist(self._find_workers))
                 for entry in entries:
-                    self._take(entry)
+                    await self._take(entry)
 
-    def _take(self, entry: Entry) -> None:
+    async def _take(self, entry: Entry) -> None:
         if entry.id in self._held:
             return
         submission = read_entry(entry.fields)
         ttl_s = self._settings.result_ttl_s
         results = ResultLog(self._streams, self.name, entry.id, submission, ttl_s)
+        try:
+            await results.claim()
+        except NotOursError:
+            return
         lifecycle = Lifecycle(self._fleet, self._admission, self._slots, entry.id, results)
         if self._cancels.covers(results.id, entry.id):
             lifecycle.interrupt.set(CancelledByUserError())
@@ -126,6 +131,7 @@ class Orchestrator:
             "limits": {
                 "entry_bytes": MAX_ENTRY_BYTES,
                 "nesting": MAX_NESTING,
+                "grammar_bytes": MAX_GRAMMAR_BYTES,
                 "stop_strings": MAX_STOP_STRINGS,
                 "stop_length": MAX_STOP_LENGTH,
             },
@@ -141,7 +147,7 @@ class Orchestrator:
         await self._registry.leave(self.name)
         async for entries in self._intake.pending():
             for entry in entries:
-                self._take(entry)
+                await self._take(entry)
         for lifecycle, _ in self._held.values():
             stopped = "the orchestrator stopped; send the request again under a new id"
             lifecycle.interrupt.set(RequestError("unavailable", stopped))

@@ -26,6 +26,10 @@ class Spelling:
             self._known[token] = self._spell(token)
         return self._known[token]
 
+    def shown(self, token: int) -> bytes:
+        """A special token adds no text, and is shown by its name."""
+        return self(token) or str(self._backend.id_to_token(token) or "").encode()
+
     def _spell(self, token: int) -> bytes:
         piece: str | None = self._backend.id_to_token(token)
         if piece is None or (token in self._added and self._added[token].special):

@@ -1,11 +1,15 @@
 """A running request, and the one path by which tokens join its output."""
 
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any, Literal
 
+from common.grammar.state import GrammarState
+from common.reasoning import Reasoning
 from common.request import Request
-from common.sampling import Sampling
+from common.request_setup import Setup
+from common.sampling import Logprobs
 from orchestrator.text import OutputText
 
 FinishReason = Literal["stop", "length", "cancelled"]
@@ -21,6 +25,24 @@ class Stats:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     forced_tokens: int = 0
+    jumps: int = 0
+    rolled_back_tokens: int = 0
+    grafting_rounds: int = 0
+    skips: dict[str, int] = field(default_factory=dict)
+
+    def skip(self, reasons: Mapping[Any, int]) -> None:
+        for reason, count in reasons.items():
+            self.skips[reason] = self.skips.get(reason, 0) + count
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A part of the output, or all of it."""
+
+    text: str
+    reasoning: str
+    tokens: list[int]
+    logprobs: list[Logprobs] | None
 
 
 class RequestState:
@@ -28,23 +50,28 @@ class RequestState:
         self,
         request: Request,
         prompt: list[int],
-        sampling: Sampling,
+        setup: Setup,
+        *,
         max_tokens: int,
         stop_tokens: frozenset[int],
         spell: Callable[[int], bytes],
+        grammar: GrammarState | None = None,
+        reasoning: Reasoning | None = None,
     ) -> None:
-        self.request, self.sampling, self.max_tokens = request, sampling, max_tokens
+        self.request, self.setup, self.max_tokens = request, setup, max_tokens
+        self.sampling, self.num_prompt_tokens = setup.sampling, len(prompt)
         self.tokens = list(prompt)  # the prompt, then the output
-        self.num_prompt_tokens = len(prompt)
+        self.grammar = grammar
         self.finish_reason: FinishReason | None = None
         self.stats = Stats()
-        self.text = OutputText(request.stop, b"".join(map(spell, prompt[-_OPEN_CHARACTER_TOKENS:])))
-        self._stop_tokens, self._spell = stop_tokens, spell
-        self._num_taken = len(prompt)
-
-    @property
-    def output(self) -> list[int]:
-        return self.tokens[self.num_prompt_tokens :]
+        self._stop_tokens, self._spell, self._reasoning = stop_tokens, spell, reasoning
+        # A grammar starts on a fresh character, whatever the prompt left open.
+        prompt_end = b"" if grammar else b"".join(map(spell, prompt[-_OPEN_CHARACTER_TOKENS:]))
+        self._text = OutputText(request.stop, prompt_end)
+        self._reasoning_text = OutputText(())
+        self._logprobs: list[Logprobs] = []
+        self._last_source: Source | None = None
+        self._num_taken = 0
 
     @property
     def num_output_tokens(self) -> int:
@@ -54,21 +81,55 @@ class RequestState:
     def num_remaining(self) -> int:
         return self.max_tokens - self.num_output_tokens
 
-    def commit(self, tokens: Iterable[int], source: Source) -> None:
+    def commit(
+        self, tokens: Iterable[int], source: Source, logprobs: Sequence[Logprobs] = ()
+    ) -> None:
         """A token at a time, so that whatever follows a stop leaves no trace."""
-        for token in tokens:
+        for token, measured in zip_longest(tokens, logprobs):
             if self.finish_reason:
                 return
             self.tokens.append(token)
-            self.stats.accepted_tokens += source == "drafted"
-            self.stats.forced_tokens += source == "forced"
-            may_stop = self.num_output_tokens > self.request.min_tokens
-            if token in self._stop_tokens or self.text.add(self._spell(token), may_stop=may_stop):
+            self._count(source)
+            if (count := self.sampling.top_logprobs) is not None:
+                is_forced = source == "forced"
+                self._logprobs.append(
+                    Logprobs(0.0, [(token, 0.0)][:count]) if is_forced else measured
+                )
+            if token in self._stop_tokens or self._add_text(token):
                 self.finish_reason = "stop"
             elif not self.num_remaining:
                 self.finish_reason = "length"
+            elif self.grammar:
+                self.grammar = self.grammar.after(token)
 
-    def take(self) -> tuple[str, list[int]]:
-        """The text and tokens that have not been sent."""
-        tokens, self._num_taken = self.tokens[self._num_taken :], len(self.tokens)
-        return self.text.take(final=self.finish_reason is not None), tokens
+    def take(self) -> Piece:
+        """What has not been sent."""
+        final = self.finish_reason is not None
+        start, self._num_taken = self._num_taken, self.num_output_tokens
+        return self._piece(
+            self._text.take(final=final), self._reasoning_text.take(final=final), start
+        )
+
+    def sent(self) -> Piece:
+        return self._piece(self._text.sent, self._reasoning_text.sent, 0)
+
+    def _piece(self, text: str, reasoning: str, start: int) -> Piece:
+        logprobs = None if self.sampling.top_logprobs is None else self._logprobs[start:]
+        return Piece(text, reasoning, self.tokens[self.num_prompt_tokens + start :], logprobs)
+
+    def _count(self, source: Source) -> None:
+        self.stats.accepted_tokens += source == "drafted"
+        self.stats.forced_tokens += source == "forced"
+        self.stats.jumps += source == "forced" and self._last_source != "forced"
+        self._last_source = source
+
+    def _add_text(self, token: int) -> bool:
+        """Returns whether a stop string was completed. Reasoning is not searched for one."""
+        if block := self._reasoning:
+            self._reasoning = block.after(token)
+            if block.holds(token):
+                if token not in (block.start, block.end):
+                    self._reasoning_text.add(self._spell(token))
+                return False
+        may_stop = self.num_output_tokens > self.request.min_tokens
+        return self._text.add(self._spell(token), may_stop=may_stop)

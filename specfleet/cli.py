@@ -3,6 +3,7 @@
 import json
 import sys
 from contextlib import suppress
+from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -14,7 +15,9 @@ from common.settings import Settings
 from specfleet import __version__, flags, roles, signals
 from specfleet.flags import with_settings
 from specfleet.generate import generate
+from specfleet.inputs import parse_json, read_response_format, read_text
 from specfleet.launcher import ChildFailedError
+from specfleet.simulate.command import simulate
 from specfleet.status import print_status, read_status
 from specfleet.up import up
 
@@ -50,10 +53,24 @@ def _generate(
     temperature: Annotated[float | None, Option(help="0 is greedy; at most 2.")] = None,
     top_k: Annotated[int | None, Option(help="Sample from the k likeliest tokens.")] = None,
     top_p: Annotated[float | None, Option(help="Sample from this much probability.")] = None,
+    min_p: Annotated[float | None, Option(help="Drop tokens this unlike the top.")] = None,
+    presence_penalty: Annotated[float | None, Option(help="From -2 to 2.")] = None,
+    frequency_penalty: Annotated[float | None, Option(help="From -2 to 2.")] = None,
+    repetition_penalty: Annotated[float | None, Option(help="1 is none.")] = None,
+    logit_bias: Annotated[str | None, Option(help='As JSON: {"token id": bias}.')] = None,
+    logprobs: Annotated[bool, Option("--logprobs", help="Report them, with --json.")] = False,
+    top_logprobs: Annotated[int | None, Option(help="Also of the n likeliest tokens.")] = None,
     seed: Annotated[int | None, Option(help="The same seed gives the same answer.")] = None,
     stop: Annotated[list[str] | None, Option(help="End before this text; repeatable.")] = None,
     stop_token_id: Annotated[list[int] | None, Option(help="End at it; repeatable.")] = None,
     ignore_eos: Annotated[bool, Option("--ignore-eos", help="Go on past the end token.")] = False,
+    schema: Annotated[Path | None, Option(help="A JSON Schema file to follow.")] = None,
+    regex: Annotated[str | None, Option(help="A regular expression to match.")] = None,
+    choice: Annotated[list[str] | None, Option(help="An allowed answer; repeatable.")] = None,
+    grammar: Annotated[Path | None, Option(help="A Lark or GBNF file to follow.")] = None,
+    json_whitespace: Annotated[str, Option(help="fixed or flexible.")] = "fixed",
+    jump_forward: Annotated[str, Option(help="exact, respell or off.")] = "exact",
+    verification: Annotated[str, Option(help="match or rejection.")] = "match",
     speculation: Annotated[str, Option(help="auto or off.")] = "auto",
     drafts: Drafts = 1,
     as_json: Annotated[bool, Option("--json", help="Print only the last event.")] = False,
@@ -61,7 +78,7 @@ def _generate(
     """Stream an answer. With no Redis URL, start a private fleet for it."""
     if raw and system is not None:
         raise FatalError("--system needs the chat template, which --raw skips")
-    text = _read_standard_input() if prompt == "-" else prompt
+    text = read_text(None) if prompt == "-" else prompt
     messages = [] if system is None else [{"role": "system", "content": system}]
     request = {
         "prompt": text if raw else None,
@@ -71,10 +88,24 @@ def _generate(
         "temperature": temperature,
         "top_k": top_k,
         "top_p": top_p,
+        "min_p": min_p,
+        "presence_penalty": presence_penalty,
+        "frequency_penalty": frequency_penalty,
+        "repetition_penalty": repetition_penalty,
+        "logit_bias": None if logit_bias is None else parse_json(logit_bias, "--logit-bias"),
+        "logprobs": logprobs or bool(top_logprobs),
+        "top_logprobs": top_logprobs,
         "seed": seed,
         "stop": stop,
         "stop_token_ids": stop_token_id,
         "ignore_eos": ignore_eos,
+        "response_format": read_response_format(schema) if schema else None,
+        "regex": regex,
+        "choice": choice,
+        "grammar": read_text(grammar) if grammar else None,
+        "json_whitespace": json_whitespace,
+        "jump_forward": jump_forward,
+        "verification": verification,
         "speculation": speculation,
     }
     signals.run(generate(settings, request, num_drafts=drafts, as_json=as_json))
@@ -133,12 +164,7 @@ def _status(
         print_status(status)
 
 
-def _read_standard_input() -> str:
-    try:
-        data = sys.stdin.buffer.read()
-        return data.decode("utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise FatalError(f"standard input is not {error.encoding} at byte {error.start}") from None
+app.command("simulate")(simulate)
 
 
 def main() -> None:
@@ -154,3 +180,5 @@ def main() -> None:
         sys.exit(error.exit_code)
     except RedisError as error:
         sys.exit(f"error: Redis: {first_line(error)}")
+    except OSError as error:
+        sys.exit(f"error: {first_line(error)}")

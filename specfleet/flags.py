@@ -34,6 +34,8 @@ ORCHESTRATOR: Flags = TARGET_MODEL | {
     "result_ttl_s": ("--result-ttl-s", "How long a finished result is kept."),
     "orchestrator.max_running": ("--max-running", "Requests served at once; others wait."),
     "orchestrator.max_tree_nodes": ("--max-tree-nodes", "The largest tree to verify."),
+    "orchestrator.max_jump_tokens": ("--max-jump-tokens", "The most tokens in one jump."),
+    "orchestrator.lookup": ("--lookup", "true or false: draft from earlier text."),
 }
 
 

@@ -6,14 +6,16 @@ import re
 import sys
 import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, TextIO
 
 import structlog
 from redis.exceptions import RedisError
 
 from common.entry import read_entry
 from common.errors import FatalError, RequestError
+from common.grammar.constraint import translate
 from common.registry import Registry, is_ready
+from common.request import Request
 from common.settings import Settings
 from common.streams import connect
 from specfleet import protocol
@@ -29,7 +31,7 @@ async def generate(
     settings: Settings, request: dict[str, Any], *, num_drafts: int, as_json: bool
 ) -> None:
     # A request that is wrong in itself is refused before any model loads.
-    checked = read_entry([(b"json", json.dumps(request).encode())]).request
+    checked = _check(request)
     if isinstance(checked, RequestError):
         last = {"type": "error", "code": checked.code, "retryable": False, "message": str(checked)}
     elif settings.redis_url:
@@ -44,9 +46,23 @@ async def generate(
         raise FatalError(f"{last['message']} ({last['code']})")
 
 
+def _check(request: dict[str, Any]) -> Request | RequestError:
+    checked = read_entry([(b"json", json.dumps(request).encode())]).request
+    if isinstance(checked, Request) and (constraint := checked.constraint()):
+        try:
+            translate(constraint)
+        except RequestError as error:
+            return error
+    return checked
+
+
 async def _stream(settings: Settings, request: dict[str, Any], *, quiet: bool) -> dict[str, Any]:
     async with connect(settings) as streams:
-        if not is_ready(await Registry(streams).members()):
+        members, wanted = await Registry(streams).members(), settings.target
+        served = {member.model.name for member in members if member.role != "draft"}
+        if served and "model_name" in wanted.model_fields_set and wanted.model_name not in served:
+            log.warning("that fleet has its own model", served=min(served), asked=wanted.model_name)
+        if not is_ready(members):
             log.warning("waiting for an orchestrator and a target", namespace=settings.namespace)
         request_id = await protocol.submit(streams, request)
         start: dict[str, Any] = {}
@@ -59,23 +75,24 @@ async def _stream(settings: Settings, request: dict[str, Any], *, quiet: bool) -
                 elif event["type"] == "tokens":
                     arrivals.append((time.monotonic(), len(event["token_ids"])))
                     if not quiet:
-                        _show(event["text"])
+                        _show(event.get("reasoning", ""), sys.stderr)
+                        _show(event["text"], sys.stdout)
         finally:
             if event.get("type") not in ("done", "error"):
                 with suppress(RedisError, TimeoutError):
                     await asyncio.wait_for(protocol.cancel(streams, request_id), 2)
             if arrivals and not quiet:
-                _show("\n")
+                _show("\n", sys.stdout)
     if event["type"] == "done":
         _log_summary(start, event, arrivals)
     return event
 
 
-def _show(text: str) -> None:
-    if sys.stdout.isatty():
+def _show(text: str, stream: TextIO) -> None:
+    if stream.isatty():
         text = _CONTROL.sub(lambda match: repr(match[0])[1:-1], text.replace("\r\n", "\n"))
-    sys.stdout.buffer.write(text.encode(sys.stdout.encoding, errors="backslashreplace"))
-    sys.stdout.flush()
+    stream.buffer.write(text.encode(stream.encoding, errors="backslashreplace"))
+    stream.flush()
 
 
 def _log_summary(

@@ -70,6 +70,8 @@ class LocalFleet:
 
     async def _start_redis(self, preferred_port: int) -> None:
         port = _free_port(preferred_port)
+        if preferred_port not in (0, port):
+            log.warning(f"port {preferred_port} is taken, so this fleet's Redis is on {port}")
         self._spawn("redis", ["specfleet.private_redis", str(port)])
         self.settings = self.settings.model_copy(update={"redis_url": f"redis://127.0.0.1:{port}"})
         if server := find_server():

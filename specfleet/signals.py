@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 # Set for a launcher's children, whose standard input is a pipe that only the launcher holds.
 CHILD_VARIABLE = "_SPECFLEET_CHILD"
 _ORPHAN_GRACE_S = 5.0
+_CLEAN_UP_S = 3.0
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 
 T = TypeVar("T")
@@ -36,14 +37,17 @@ def stop_on_signals() -> None:
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, where the first signal cancels `main` and later ones let it clean up."""
+    """`asyncio.run`, where a signal cancels `main`, and a quick second one lets it clean up."""
     received: list[int] = []
 
     async def guarded() -> T:
         task, loop = asyncio.ensure_future(main), asyncio.get_running_loop()
+        patient_until = 0.0
 
         def stop(number: int, _: object) -> None:
-            if not received:
+            nonlocal patient_until
+            if time.monotonic() > patient_until:
+                patient_until = time.monotonic() + _CLEAN_UP_S
                 loop.call_soon_threadsafe(task.cancel)
             received.append(number)
 

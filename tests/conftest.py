@@ -3,6 +3,7 @@ import socket
 from contextlib import contextmanager
 
 import pytest
+import structlog
 import torch
 from hypothesis import HealthCheck, settings
 
@@ -15,6 +16,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+structlog.configure(
+    processors=[structlog.processors.format_exc_info, structlog.processors.KeyValueRenderer()],
+    logger_factory=structlog.stdlib.LoggerFactory(),
+)
 
 # Tiny models gain nothing from threads, and several run at once.
 torch.set_num_threads(1)

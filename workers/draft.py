@@ -1,83 +1,116 @@
 """The draft role: grows a tree of guesses, a few nodes a pass."""
 
-from dataclasses import dataclass, field
+from collections import defaultdict
+from dataclasses import replace
 
+import torch
 from torch import Tensor
 
+from common.drafting.calibration import Calibration, Guess
+from common.drafting.growth import Growth
 from common.messages import Drafted, DraftJob, Job
+from common.sampling import Draws
 from common.tree import ROOT, TokenTree
-from workers.calibration import Calibration, Guess
+from workers import rejection
+from workers.context import Context
 from workers.engine.engine import Engine
-from workers.engine.sequence import Sequence
-from workers.growth import Growth
 from workers.role import Task, reply_to
-from workers.sampling import score
+from workers.sampling import process, score
 
 MAX_CHILDREN = 3
 
 
-@dataclass(frozen=True)
 class Drafter:
-    name: str
-    engine: Engine
-    calibration: Calibration = field(default_factory=Calibration)
+    def __init__(self, name: str, engine: Engine) -> None:
+        self._name, self._engine = name, engine
+        self._calibrations: defaultdict[tuple[bool, ...], Calibration] = defaultdict(Calibration)
 
-    def begin(self, job: Job, sequence: Sequence, previous: Task | None) -> Task | Drafted:
+    def begin(self, job: Job, context: Context, previous: Task | None) -> Task | Drafted:
         if not isinstance(job, DraftJob):
             raise ValueError("a drafter takes only draft jobs")
-        if isinstance(previous, _Drafting) and job.base == len(sequence.tokens):
+        if isinstance(previous, _Drafting) and job.base == len(context.tokens):
             previous.growth.learn(job.tokens)
-        # The target may have tokens that this model lacks. Any stand-in only costs a guess.
-        sequence.commit(job.base, [t if t < self.engine.vocab_size else 0 for t in job.tokens])
-        # The deepest nodes are guessed and never run, so they need no position.
-        room = self.engine.max_context - len(sequence.tokens) + 1
-        if room < 1:
-            sequence.evict()
-            return Drafted(**reply_to(job, self.name), tree=TokenTree())
-        depth = min(job.max_depth, room)
-        max_nodes = job.max_nodes if depth else 0
-        growth = Growth(max_nodes, depth, job.sampling.end_tokens, self.calibration)
-        return _Drafting(self.name, job, sequence, growth)
+        context.commit(job.base, job.tokens, self._engine.vocab_size)
+        # Every node may be run, and so needs a position.
+        depth = min(job.limits.max_depth, self._engine.max_context - len(context.tokens))
+        if depth < 1:
+            context.sequence.evict()
+            return Drafted(**reply_to(job, self._name), tree=TokenTree())
+        setup = context.setup
+        limits = replace(job.limits, max_depth=depth)
+        growth = Growth(
+            limits, setup, self._calibrations[setup.kind], context.grammar, context.lookup
+        )
+        return _Drafting(self._name, job, context, growth, self._engine.vocab_size)
 
 
-@dataclass
 class _Drafting:
-    worker: str
-    job: DraftJob
-    sequence: Sequence
-    growth: Growth
-    frontier: list[int] = field(default_factory=lambda: [ROOT])
-    # From a candidate to its node in the sequence's tree, which holds only those that were run.
-    run_as: dict[int, int] = field(default_factory=lambda: {ROOT: ROOT})
+    def __init__(
+        self, worker: str, job: DraftJob, context: Context, growth: Growth, vocab_size: int
+    ) -> None:
+        self.growth = growth
+        self._worker, self._job, self._context, self._vocab_size = worker, job, context, vocab_size
+        # From a candidate to its node in the sequence's tree, which holds only those that are run.
+        self._run_as = {ROOT: ROOT}
+        self._running = [ROOT]
+        self._guesses: dict[int, list[Guess]] = {}
+        self._draws: dict[int, Draws] = {}
+        self._used_draws: list[Draws] = []
+        self._run(growth.ahead(ROOT))
 
     def advance(self, logits: Tensor) -> Drafted | None:
-        candidates = self.growth.candidates
-        for node, guesses in zip(self.frontier, self._guess(logits), strict=True):
-            self.growth.extend(node, guesses)
-        self.frontier = self.growth.frontier()
-        for node in self.frontier:
-            parent = self.run_as[candidates.parents[node]]
-            self.run_as[node] = self.sequence.tree.add(parent, candidates.tokens[node])
-        return None if self.frontier else self._reply()
+        growth = self.growth
+        self._guess(logits)
+        self._running = []
+        while known := [node for node in growth.frontier() if node in self._guesses]:
+            growth.extend(known[0], self._guesses[known[0]])
+            if known[0] in self._draws:
+                self._used_draws.append(self._draws[known[0]])
+        if nodes := growth.next_step():
+            for node in (growth.ahead(nodes[0]), *nodes[1:]):
+                self._run(node)
+        return None if self._running else self._reply()
 
     def without_room(self) -> Drafted:
         return self._reply()
 
-    def _guess(self, logits: Tensor) -> list[list[Guess]]:
-        """With the target's own noise, the best scores are guesses at the target's sample."""
-        sampling = self.job.sampling
-        position = len(self.sequence.tokens) - self.job.num_prompt_tokens
-        positions = [position + self.growth.candidates.depth(node) for node in self.frontier]
-        scores = score(logits, positions, sampling)
-        top = scores.softmax(1).topk(min(MAX_CHILDREN, scores.shape[1]))
-        return [
-            [
-                Guess(token, rank, confidence, sampling.greedy)
-                for rank, (token, confidence) in enumerate(zip(tokens, confidences, strict=True))
+    def _run(self, end: int) -> None:
+        candidates, tree = self.growth.candidates, self._context.sequence.tree
+        for node in candidates.path(end):
+            if candidates.tokens[node] >= self._vocab_size:
+                return
+            if node not in self._run_as:
+                parent = self._run_as[candidates.parents[node]]
+                self._run_as[node] = tree.add(parent, candidates.tokens[node])
+                self._running.append(node)
+
+    def _guess(self, logits: Tensor) -> None:
+        sampling = self._context.setup.sampling
+        rows = self._context.rows([self.growth.candidates.spell(node) for node in self._running])
+        processed = process(logits, rows, sampling)
+        if sampling.rejects:
+            salt = f"{len(rows.context)} {len(self._guesses)}"
+            draws = rejection.draw(processed, rows, sampling, MAX_CHILDREN, salt)
+            self._draws.update(zip(self._running, draws, strict=True))
+            ranked = [_drawn_with_chances(node) for node in draws]
+        else:
+            # With the target's own noise, the best scores are guesses at the target's sample.
+            scores = score(processed, rows.positions, sampling)
+            top = scores.softmax(1).topk(min(MAX_CHILDREN, scores.shape[1]))
+            both = zip(top.indices.tolist(), top.values.tolist(), strict=True)
+            ranked = [list(zip(tokens, chances, strict=True)) for tokens, chances in both]
+        for node, pairs in zip(self._running, ranked, strict=True):
+            self._guesses[node] = [
+                Guess(token, rank, confidence)
+                for rank, (token, confidence) in enumerate(pairs)
                 if confidence > 0  # neither barred nor NaN
             ]
-            for tokens, confidences in zip(top.indices.tolist(), top.values.tolist(), strict=True)
-        ]
 
     def _reply(self) -> Drafted:
-        return Drafted(**reply_to(self.job, self.worker), tree=self.growth.tree())
+        header = reply_to(self._job, self._worker)
+        return Drafted(**header, tree=self.growth.tree(), draws=self._used_draws)
+
+
+def _drawn_with_chances(draws: Draws) -> list[tuple[int, float]]:
+    q = dict(zip(draws.tokens, torch.tensor(draws.logits).softmax(0).tolist(), strict=True))
+    return [(token, q[token]) for token in draws.drawn]

@@ -34,8 +34,13 @@ def gumbel(seed: int, positions: list[int], vocab_size: int, device: torch.devic
     return noise[[distinct[position] for position in positions]]
 
 
-def _key(seed: int, position: int) -> int:
-    digest = hashlib.blake2b(f"{seed} {position}".encode(), digest_size=8).digest()
+def generator(seed: int, purpose: str) -> torch.Generator:
+    """For `rejection`, whose coins must have nothing to do with the noise above."""
+    return torch.Generator().manual_seed(_key(seed, purpose))
+
+
+def _key(seed: int, use: int | str) -> int:
+    digest = hashlib.blake2b(f"{seed} {use}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 
 

@@ -5,7 +5,7 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from common.messages import Job, Reply
-from workers.engine.sequence import Sequence
+from workers.context import Context
 
 
 class Task(Protocol):
@@ -19,8 +19,8 @@ class Task(Protocol):
 
 
 class Role(Protocol):
-    def begin(self, job: Job, sequence: Sequence, previous: Task | None) -> Task | Reply:
-        """Commits the job's tokens to `sequence`. Raises ValueError for a job it cannot do."""
+    def begin(self, job: Job, context: Context, previous: Task | None) -> Task | Reply:
+        """Commits the job's tokens to `context`. Raises ValueError for a job it cannot do."""
 
 
 def reply_to(job: Job, worker: str) -> dict[str, Any]:

@@ -1,4 +1,7 @@
-"""From logits to scores whose argmax is the sampled token."""
+"""From a model's logits to the distribution that a token is drawn from, in vLLM's order."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -10,37 +13,104 @@ from workers.noise import gumbel
 _LIKELY_NUCLEUS = 512
 
 
-def score(logits: Tensor, positions: list[int], sampling: Sampling) -> Tensor:
-    """Row r is for the token at output position `positions[r]`. Barred tokens score -inf."""
-    logits = _bar_early_end(logits[:, : sampling.vocab_size], positions, sampling)
-    if sampling.greedy:
-        return logits
+@dataclass(frozen=True)
+class Rows:
+    """What came before each row of logits: the context, then the row's own path."""
+
+    context: Sequence[int]
+    num_prompt_tokens: int
+    paths: Sequence[Sequence[int]]
+    masks: Sequence[int] | None = None  # a grammar's, one bit a token
+
+    @property
+    def positions(self) -> list[int]:
+        """The place in the output of the token that each row chooses."""
+        return [len(self.context) - self.num_prompt_tokens + len(path) for path in self.paths]
+
+
+def process(logits: Tensor, rows: Rows, sampling: Sampling) -> Tensor:
+    """Everything before temperature. Barred tokens get -inf."""
+    logits = logits[:, : sampling.vocab_size]
+    if rows.masks is not None:
+        logits = logits.masked_fill(~_unpack(rows.masks, logits), -torch.inf)
+    logits = _bar_early_end(logits, rows.positions, sampling)
+    if bias := [pair for pair in sampling.logit_bias if pair[0] < logits.shape[1]]:
+        logits = logits.clone()
+        logits[:, [token for token, _ in bias]] += logits.new_tensor([value for _, value in bias])
+    return _penalise(logits, rows, sampling)
+
+
+def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
+    """min-p, top-k and top-p. Ties with the last token kept stay too, whatever a sort does."""
+    if sampling.min_p:
+        log_min_p = logits.new_tensor(sampling.min_p, dtype=torch.float64).log().float()
+        logits = _bar_below(logits, logits.amax(1, keepdim=True) + sampling.temperature * log_min_p)
     if 0 < sampling.top_k < logits.shape[1]:
         logits = _bar_below(logits, logits.topk(sampling.top_k).values[:, -1:])
     if sampling.top_p < 1:
         logits = _bar_below(logits, _nucleus_floor(logits, sampling))
+    return logits
+
+
+def tempered(logits: Tensor, sampling: Sampling) -> Tensor:
+    return (logits - logits.amax(1, keepdim=True)) / sampling.temperature
+
+
+def score(processed: Tensor, positions: list[int], sampling: Sampling) -> Tensor:
+    """Scores whose argmax is the `match` rule's sample for each output position."""
+    if sampling.greedy:
+        return processed
     # The same argmax as logits / temperature + noise, on the logits' own scale.
-    noise = gumbel(sampling.seed, positions, logits.shape[1], logits.device)
-    return logits.add(noise, alpha=sampling.temperature)
+    noise = gumbel(sampling.seed, positions, processed.shape[1], processed.device)
+    return truncate(processed, sampling).add(noise, alpha=sampling.temperature)
+
+
+def _unpack(masks: Sequence[int], like: Tensor) -> Tensor:
+    width = like.shape[1]
+    num_bytes, kept = -(-width // 8), (1 << width) - 1
+    data = bytearray().join((mask & kept).to_bytes(num_bytes, "little") for mask in masks)
+    packed = torch.frombuffer(data, dtype=torch.uint8).to(like.device).view(len(masks), -1, 1)
+    bits = packed & packed.new_tensor([1 << bit for bit in range(8)])
+    return bits.flatten(1)[:, :width].bool()
 
 
 def _bar_early_end(logits: Tensor, positions: list[int], sampling: Sampling) -> Tensor:
     rows = [row for row, position in enumerate(positions) if position < sampling.min_tokens]
     tokens = [token for token in sampling.end_tokens if token < logits.shape[1]]
-    if rows and tokens:
-        logits = logits.clone()
-        logits[torch.tensor(rows)[:, None], torch.tensor(tokens)] = -torch.inf
-    return logits
+    if not (rows and tokens):
+        return logits
+    barred = logits.clone()
+    barred[torch.tensor(rows)[:, None], torch.tensor(tokens)] = -torch.inf
+    # A grammar that allows only the end overrides `min_tokens`.
+    return torch.where(barred.amax(1, keepdim=True) == -torch.inf, logits, barred)
+
+
+def _penalise(logits: Tensor, rows: Rows, sampling: Sampling) -> Tensor:
+    """Repetition counts the prompt too; presence and frequency, only the output."""
+    repetition = sampling.repetition_penalty
+    if repetition == 1 and not sampling.presence_penalty and not sampling.frequency_penalty:
+        return logits
+    width = logits.shape[1]
+
+    def count(tokens: Sequence[int]) -> Tensor:
+        ids = torch.tensor(tokens, dtype=torch.long, device=logits.device)
+        return ids.clamp_max(width).bincount(minlength=width + 1)[:width]
+
+    counts = count(rows.context[rows.num_prompt_tokens :]) + torch.stack([*map(count, rows.paths)])
+    if repetition != 1:
+        seen = (counts + count(rows.context[: rows.num_prompt_tokens])) > 0
+        scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
+        logits = torch.where(seen, scaled, logits)
+    return logits - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
 
 
 def _bar_below(logits: Tensor, floor: Tensor) -> Tensor:
-    """Ties with the floor stay, so the result does not depend on a sort's order."""
     return logits.masked_fill(logits < floor, -torch.inf)
 
 
 def _nucleus_floor(logits: Tensor, sampling: Sampling) -> Tensor:
     """[rows, 1]: the last logit of the fewest tokens that together reach `top_p`."""
-    probabilities = ((logits - logits.amax(1, keepdim=True)) / sampling.temperature).softmax(1)
+    probabilities = tempered(logits, sampling).softmax(1)
     for count in (min(_LIKELY_NUCLEUS, logits.shape[1]), logits.shape[1]):
         top = logits.topk(count)
         short = probabilities.gather(1, top.indices).cumsum(1, dtype=torch.float64) < sampling.top_p

@@ -2,12 +2,15 @@
 
 import time
 from collections.abc import Callable
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import structlog
+from llguidance import LLMatcher
 
-from common.errors import first_line
+from common.errors import FatalError, first_line
 from common.messages import Failed, Header, Job, Miss, Release, Reply
+from workers.context import Context
 from workers.engine.batch import Chunk
 from workers.engine.engine import Engine
 from workers.engine.kv_cache import pages_for
@@ -20,16 +23,24 @@ STALE_S = 10.0
 FORGOTTEN_S = 600.0
 # A round's few new tokens are no prefill, and never wait for one.
 _MAX_ROUND_TOKENS = 32
+_GRAMMAR_POLL_S = 0.005
+# A broken device would look like an idle worker, and so attract every new request.
+_MAX_FAILED_PASSES = 5
 
 log = structlog.get_logger()
 
 
 @dataclass
 class _Session:
-    sequence: Sequence
+    context: Context
     touched_at: float
     job: Job | None = None  # the one in progress
     task: Task | None = None  # the latest
+    has_begun: bool = False  # `task` is that of `job`
+
+    @property
+    def sequence(self) -> Sequence:
+        return self.context.sequence
 
 
 class Scheduler:
@@ -38,14 +49,17 @@ class Scheduler:
         name: str,
         engine: Engine,
         role: Role,
+        compile_grammar: Callable[[str], LLMatcher],
         prefill_chunk: int,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._name, self._engine, self._role = name, engine, role
+        self._compile_grammar, self._compilers = compile_grammar, ThreadPoolExecutor(2)
         self._prefill_chunk = prefill_chunk
         self._clock = clock
         self._sessions: dict[tuple[str, str], _Session] = {}  # oldest first
         self._replies: list[Reply] = []
+        self._num_failed_passes = 0
 
     def __len__(self) -> int:
         return len(self._sessions)
@@ -55,22 +69,28 @@ class Scheduler:
         if isinstance(message, Release):
             self._forget(key)
         elif isinstance(message, Job):
-            self._begin(key, message)
+            self._accept(key, message)
 
     def step(self) -> bool:
         """Runs one pass, if any job can go on. Returns whether another may follow at once."""
         for key, session in list(self._sessions.items()):
             if session.job is None and self._clock() - session.touched_at > FORGOTTEN_S:
                 self._forget(key)
+            elif session.job and not session.has_begun and session.context.is_ready:
+                self._begin(session, session.job)
         if not (plan := self._plan()):
-            return False
+            return self._wait_for_grammars()
         try:
             outputs = self._engine.run([chunk for _, chunk in plan])
         except Exception as error:
+            self._num_failed_passes += 1
+            if self._num_failed_passes == _MAX_FAILED_PASSES:
+                raise FatalError(f"every pass fails: {first_line(error)}") from error
             log.exception("a pass failed")
             for session, _ in plan:
                 self._fail(session, error)
             return True
+        self._num_failed_passes = 0
         for (session, _), logits in zip(plan, outputs, strict=True):
             try:
                 if session.task and len(logits) and (reply := session.task.advance(logits)):
@@ -83,33 +103,46 @@ class Scheduler:
         replies, self._replies = self._replies, []
         return replies
 
-    def _begin(self, key: tuple[str, str], job: Job) -> None:
+    def _accept(self, key: tuple[str, str], job: Job) -> None:
         session = self._sessions.get(key)
-        if job.base > (len(session.sequence.tokens) if session else 0):
+        if session is None and job.setup and not job.base:
+            grammar = job.setup.grammar
+            matcher = (
+                self._compilers.submit(self._compile_grammar, grammar.source) if grammar else None
+            )
+            context = Context(job.setup, Sequence(self._engine.cache), matcher)
+            session = self._sessions[key] = _Session(context, self._clock())
+        if session is None or job.base > len(session.context.tokens):
             self._replies.append(Miss(**reply_to(job, self._name)))
-            return
-        if session is None:
-            session = self._sessions[key] = _Session(Sequence(self._engine.cache), self._clock())
-        elif session.job and session.job.round == job.round:
-            return  # sent again while it is being worked on
-        session.job = job
+        elif not (session.job and session.job.round == job.round):  # not a repeat of it
+            session.job, session.has_begun = job, False
+
+    def _begin(self, session: _Session, job: Job) -> None:
         try:
             if job.base + len(job.tokens) == 0:
                 raise ValueError("the context is empty")
-            outcome = self._role.begin(job, session.sequence, session.task)
-        except ValueError as error:
+            outcome = self._role.begin(job, session.context, session.task)
+        except Exception as error:
             self._fail(session, error)
             return
         session.task = None if isinstance(outcome, Reply) else outcome
+        session.has_begun = True
         if isinstance(outcome, Reply):
             self._finish(session, outcome)
+
+    def _wait_for_grammars(self) -> bool:
+        """Briefly, because nothing in the inbox would tell us that one is compiled."""
+        waiting = [s.context for s in self._sessions.values() if s.job and not s.has_begun]
+        if matchers := [context.matcher for context in waiting if context.matcher]:
+            wait(matchers, _GRAMMAR_POLL_S, FIRST_COMPLETED)
+        return bool(matchers)
 
     def _plan(self) -> list[tuple[_Session, Chunk]]:
         plan = []
         prefill_rows = self._prefill_chunk
         sessions = list(self._sessions.values())
         for age, session in enumerate(sessions):
-            if session.job is None or session.task is None:
+            if session.job is None or session.task is None or not session.has_begun:
                 continue
             num_tokens = session.sequence.num_uncached
             is_prefill = num_tokens > min(_MAX_ROUND_TOKENS, self._prefill_chunk)
@@ -139,7 +172,12 @@ class Scheduler:
         while not sequence.reserve(len(sequence.tree)):
             victim = victims.pop(0)
             victim.sequence.evict()
-            if victim.job and victim.task and (reply := victim.task.without_room()):
+            if (
+                victim.job
+                and victim.has_begun
+                and victim.task
+                and (reply := victim.task.without_room())
+            ):
                 self._finish(victim, reply)
         return True
 

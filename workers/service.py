@@ -8,6 +8,7 @@ import structlog
 from opentelemetry.trace import Tracer
 
 from common import inbox
+from common.grammar.compiler import GrammarCompiler
 from common.messages import Reply
 from common.model_card import ModelCard, load_card
 from common.registry import HEARTBEAT_S, Member, Registry, check_drafter, check_fit, new_name
@@ -48,6 +49,7 @@ class Worker:
             self.name,
             engine,
             Drafter(self.name, engine) if role == "draft" else Target(self.name, engine),
+            GrammarCompiler(card.tokenizer, card.vocab_size, card.eos_tokens).compile,
             getattr(settings, role).prefill_chunk,
         )
 

@@ -58,6 +58,21 @@ def test_null_means_not_given():
     assert as_json(prompt="p", messages=None, stop=None, regex=None).request == Request(prompt="p")
 
 
+def test_msgpack_may_key_a_bias_by_integers():
+    submission = flat(msgpack=msgpack.packb({"prompt": "p", "logit_bias": {5: 1}}))
+    assert submission.request.logit_bias == {"5": 1.0}
+
+
+def test_schemas_that_differ_in_order_are_different_bodies():
+    def digest(names):
+        named = {"schema": {"properties": dict.fromkeys(names, True)}}
+        return as_json(
+            prompt="p", response_format={"type": "json_schema", "json_schema": named}
+        ).digest
+
+    assert digest("az") == digest("az") != digest("za")
+
+
 def test_flat_metadata_comes_back_to_the_letter():
     assert flat(prompt="p", metadata='{"a":  1.50}').metadata == '{"a":  1.50}'
 
@@ -82,7 +97,17 @@ def test_the_digest_ignores_the_trace_but_not_the_body():
         (as_json(prompt="p", seed=2**64), ["seed"]),
         (as_json(prompt="p", stop=[""]), ["stop[0]"]),
         (as_json(prompt="p", speculation="on"), ["speculation", "'auto' or 'off'"]),
-        (as_json(prompt="p", verification="rejection"), ["verification", "unsupported"]),
+        (flat(prompt="p", min_p="inf"), ["min_p", "finite"]),
+        (flat(prompt="p", presence_penalty="3"), ["presence_penalty", "less than or equal to 2"]),
+        (flat(prompt="p", repetition_penalty="0"), ["repetition_penalty"]),
+        (flat(prompt="p", logit_bias='{"5": NaN}'), ["logit_bias", "finite"]),
+        (flat(prompt="p", logit_bias='{"5": 101}'), ["logit_bias.5", "100"]),
+        (flat(prompt="p", logit_bias='{"-5": 1}'), ["logit_bias", "token ids", "'-5'"]),
+        (flat(prompt="p", top_logprobs="2"), ["top_logprobs", "needs logprobs"]),
+        (flat(prompt="p", regex="a", choice='["a"]'), ["at most one", "regex and choice"]),
+        (flat(prompt="p", choice="[]"), ["choice", "at least 1"]),
+        (as_json(prompt="p", response_format={"type": "json_schema"}), ["give json_schema"]),
+        (as_json(prompt="p", response_format={"type": "text", "schema": 1}), ["'json_schema'"]),
         (as_json(prompt="p", traceparent="x"), ["traceparent", "W3C"]),
         (as_json(prompt="p", id="1-0"), ["id", "entry id"]),
         (as_json(prompt="p", id="a\n"), ["id", "should match"]),
@@ -116,7 +141,7 @@ def test_a_field_that_is_not_built_is_refused_rather_than_ignored(name):
     "fields",
     [
         {"prompt": "x" * MAX_ENTRY_BYTES},
-        {"prompt": "p", "metadata": "[" * 100 + "]" * 100},
+        {"prompt": "p", "metadata": "[" * 200 + "]" * 200},
         {"prompt": "p", "stop": json.dumps(["s"] * 1000)},
         {"prompt": "p", "stop": "s" * 5000},
     ],

@@ -4,19 +4,30 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from common import messages
-from common.sampling import Sampling
+from common.drafting.limits import TreeLimits
+from common.grammar.state import GrammarSpec
+from common.reasoning import Reasoning
+from common.request_setup import Setup
+from common.sampling import Draws, Logprobs, Sampling
 from common.tree import TokenTree
 
 HEADER = {"request": "1-0", "owner": "o", "round": 3, "traceparent": "00-ab-cd-01"}
 TREE = TokenTree([4, 5], [-1, 0], [-0.5, -1.5], [False, True])
-SAMPLING = Sampling(300, seed=2**64 - 1, temperature=0.7, end_tokens=(2, 9))
-JOB = HEADER | {"base": 2, "tokens": [7], "num_prompt_tokens": 2, "sampling": SAMPLING}
+SAMPLING = Sampling(
+    300, seed=2**64 - 1, temperature=0.7, end_tokens=(2, 9), logit_bias=((3, -1.5),)
+)
+GRAMMAR = GrammarSpec("start: /a+/", 300, (2,), reasoning=Reasoning(5, 6, is_open=True))
+SETUP = Setup(2, SAMPLING, GRAMMAR, jump=True)
+DRAWS = [Draws([4], [5, 6], [0.0, -1.25], [6])]
+JOB = HEADER | {"base": 2, "tokens": [7], "setup": SETUP}
 ALL = [
-    messages.DraftJob(**JOB, max_nodes=7, max_depth=4),
-    messages.VerifyJob(**JOB, tree=TREE),
+    messages.DraftJob(**JOB, limits=TreeLimits(3, 7, 4)),
+    messages.VerifyJob(**JOB, tree=TREE, draws=DRAWS),
     messages.Release(**HEADER),
-    messages.Drafted(**HEADER, worker="w", tree=TREE),
-    messages.Verified(**HEADER, worker="w", path=[0], bonus=8),
+    messages.Drafted(**HEADER, worker="w", tree=TREE, draws=DRAWS),
+    messages.Verified(
+        **HEADER, worker="w", path=[0], bonus=8, logprobs=[Logprobs(-0.5, [(8, -0.5)])]
+    ),
     messages.Miss(**HEADER, worker="w"),
     messages.Failed(**HEADER, worker="w", reason="why"),
 ]
@@ -35,7 +46,7 @@ def test_every_message_survives_the_wire():
 def test_a_later_release_may_add_fields():
     def add_fields(body):
         job = body["messages"][1]
-        job["new"] = job["sampling"]["new"] = job["tree"]["new"] = 1
+        job["new"] = job["setup"]["new"] = job["setup"]["sampling"]["new"] = job["tree"]["new"] = 1
 
     assert messages.decode(edited(add_fields)) == ALL
 

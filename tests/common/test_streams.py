@@ -1,12 +1,14 @@
+import asyncio
 import socket
 import uuid
+from contextlib import suppress
 
 import pytest
 
 from common import inbox, messages
 from common.errors import FatalError
 from common.settings import load_settings
-from common.streams import connect
+from common.streams import connect, persist
 
 
 def settings_for(url):
@@ -15,7 +17,7 @@ def settings_for(url):
 
 async def test_an_inbox_gives_each_message_once_and_skips_rubbish(redis_url):
     sent = [messages.Release(request=str(n), owner="o", round=0, traceparent="") for n in range(3)]
-    async with connect(settings_for(redis_url)) as streams:
+    async with connect(settings_for(f"{redis_url}?protocol=3")) as streams:
         await inbox.send(streams, "w", sent[:2])
         await streams.redis.xadd(streams.keys.inbox("w"), {"msgpack": b"\xc1"})
         await inbox.send(streams, "w", sent[2:])
@@ -47,3 +49,15 @@ async def test_a_redis_out_of_reach_is_named_without_its_password(url, problem):
             async with connect(settings_for(url.format(port=deaf.getsockname()[1]))):
                 pass
     assert "hunter2" not in str(caught.value)
+
+
+async def test_a_cancel_that_the_client_library_swallows_still_ends_the_task():
+    async def swallow():
+        with suppress(asyncio.CancelledError):
+            await asyncio.Event().wait()
+
+    task = asyncio.create_task(persist(swallow))
+    await asyncio.sleep(0)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task

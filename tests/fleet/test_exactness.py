@@ -3,7 +3,7 @@
 import pytest
 
 from tests.support import models
-from tests.support.fleet import Fleet
+from tests.support.fleet import PLAIN, Fleet
 
 PROMPT = list(range(20, 29))
 GREEDY = {"prompt_token_ids": PROMPT, "temperature": 0, "max_tokens": 40}
@@ -41,7 +41,7 @@ def reference(tiny):
 def plain_samples(any_redis, tiny):
     with Fleet(any_redis, tiny) as fleet:
         fleet.start()
-        samples = [fleet.generate(**request)["token_ids"] for request in SEEDED]
+        samples = [fleet.generate(**request | PLAIN)["token_ids"] for request in SEEDED]
     assert len(set(map(tuple, samples))) == len(SEEDED)
     return samples
 
@@ -52,7 +52,7 @@ def test_greedy_output_equals_transformers(fleet, drafter, tiny, reference):
     assert result["usage"] == {"prompt_tokens": 9, "completion_tokens": 40, "total_tokens": 49}
     stats = result["stats"]
     assert stats["target_passes"] + stats["accepted_tokens"] == 40
-    assert (stats["drafted_tokens"] > 0) == (drafter is not None)
+    assert stats["drafted_tokens"] > 0  # by lookup, if there is no drafter
     assert stats["accepted_tokens"] >= {"tiny": 20, "fair": 8}.get(drafter, 0)
 
 

@@ -8,6 +8,7 @@ from tests.support.fleet import Fleet, wait_until
 from workers.engine.stock import StockDecoder
 
 PROMPT = list(range(20, 29))
+NO_LOOKUP = {"orchestrator.lookup": False}
 GREEDY = {"prompt_token_ids": PROMPT, "temperature": 0, "max_tokens": 40}
 
 
@@ -21,7 +22,7 @@ def test_a_drafter_with_another_token_map_is_refused_and_the_fleet_serves(
 
 
 def test_a_drafter_that_started_first_leaves_when_another_target_comes(any_redis, tiny, stranger):
-    with Fleet(any_redis, tiny) as fleet:
+    with Fleet(any_redis, tiny, **NO_LOOKUP) as fleet:
         drafter = fleet.add_worker(
             "draft", **{"draft.model_name": stranger, "target.model_name": None}
         )
@@ -122,7 +123,7 @@ def test_a_request_outlives_both_its_workers(any_redis, roomy):
 
 
 def test_a_frozen_drafter_costs_only_its_trees(any_redis, tiny):
-    with Fleet(any_redis, tiny, **{"orchestrator.draft_timeout_s": 0.2}) as fleet:
+    with Fleet(any_redis, tiny, **NO_LOOKUP | {"orchestrator.draft_timeout_s": 0.2}) as fleet:
         with fleet.start(draft=tiny).drafter.frozen():
             result = fleet.generate(**GREEDY)
         assert result["token_ids"] == models.stock_greedy(tiny, PROMPT, 40)
@@ -158,3 +159,31 @@ def test_an_orchestrator_that_stops_leaves_the_group(real_redis, tiny):
         fleet.start().generate(**GREEDY)
         fleet.orchestrator.stop()
         assert fleet.redis.xinfo_consumers(f"{fleet.namespace}:requests", "orchestrators") == []
+
+
+def test_an_id_belongs_to_the_first_entry_even_while_it_waits(redis_url, tiny):
+    with Fleet(redis_url, tiny) as fleet:
+        fleet.send(id="mine", **GREEDY)
+        fleet.send(id="mine", **GREEDY)
+        later = fleet.add(id="mine", prompt="red", max_tokenz=2)
+        fleet.add_orchestrator()
+        assert "in use" in fleet.result(later)["message"]
+        assert fleet.redis.xlen(f"{fleet.namespace}:requests") == 1
+        fleet.add_worker("target")
+        assert fleet.result("mine")["finish_reason"] == "length"
+        assert not fleet.redis.exists(f"{fleet.namespace}:claims")
+
+
+def test_a_request_moves_to_a_target_with_a_shorter_context_if_it_can(any_redis, tiny):
+    with Fleet(any_redis, tiny) as fleet:
+        longer = fleet.start().target
+        request = {"prompt_token_ids": PROMPT, "temperature": 0, "ignore_eos": True}
+        with longer.frozen():
+            open_ended, fixed = fleet.send(**request), fleet.send(**request, max_tokens=100)
+            wait_until(lambda: fleet.entries(open_ended) and fleet.entries(fixed))
+            longer.cancel()
+        longer.stop()
+        fleet.add_worker("target", **{"target.max_context": 40})
+        result = fleet.result(open_ended)
+        assert (result["usage"]["total_tokens"], result["finish_reason"]) == (40, "length")
+        assert fleet.result(fixed)["code"] == "unavailable"

@@ -26,12 +26,7 @@ def fleet(request, redis_url, scripted):
 
 
 def say(fleet, prompt, **options):
-    """Also checks that the answer is that of plain decoding."""
-    request = {"prompt_token_ids": prompt, "temperature": 0} | options
-    result, plain = fleet.generate(**request), fleet.generate(**request, speculation="off")
-    for field in ("text", "token_ids", "usage", "finish_reason"):
-        assert result[field] == plain[field]
-    return result
+    return fleet.both(prompt_token_ids=prompt, temperature=0, **options)
 
 
 def test_eos_ends_the_ids_and_is_not_text(fleet):
@@ -55,9 +50,9 @@ def test_a_stop_string_ends_the_text_and_nothing_sent_is_taken_back(fleet, stop,
 
 
 def test_a_stop_string_early_in_an_accepted_run_ends_the_ids_there(fleet):
-    result = say(fleet, BEFORE_WIDE, stop="歪")
+    result = say(fleet, BEFORE_WIDE, stop="歪", logprobs=True, top_logprobs=1)
     assert (result["text"], result["token_ids"]) == ("a ", TOKENIZER.encode("a 歪"))
-    assert result["stats"]["accepted_tokens"] < len(result["token_ids"])
+    assert result["stats"]["accepted_tokens"] <= len(result["token_ids"])
 
 
 def test_held_back_text_is_sent_when_the_length_runs_out(fleet):

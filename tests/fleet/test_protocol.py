@@ -7,6 +7,7 @@ import pytest
 
 from tests.support.fleet import Fleet, wait_until
 
+BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"properties": {"x": "y"}}}}
 ENDLESS = {"prompt": "red", "ignore_eos": True, "seed": 1}
 
 
@@ -47,7 +48,10 @@ def test_each_bad_entry_gets_its_own_error_while_a_neighbour_finishes(fleet):
         (fleet.send(id="typo", prompt="a", max_token=3), "invalid_request", "mean 'max_tokens'"),
         (fleet.add(id="no good", prompt="a"), "invalid_request", "id: should match"),
         (fleet.add(json='{"\\ud800": 1}'), "invalid_request", "surrogate"),
-        (fleet.send(prompt="a", regex="a+"), "invalid_request", "regex: unsupported"),
+        (fleet.send(prompt="a", tools=[]), "invalid_request", "tools: unsupported"),
+        (fleet.send(prompt="a", response_format=BAD_SCHEMA), "invalid_request", "properties/x"),
+        (fleet.send(prompt="a", regex="a(b"), "invalid_request", "regex: "),
+        (fleet.send(prompt="a", logit_bias={"300": 1}), "invalid_request", "logit_bias: the token"),
         (fleet.send(prompt="a", model="theirs"), "model_not_found", "model: "),
         (fleet.send(prompt_token_ids=[5] * 100_000), "too_large", "context of 100000"),
     ]

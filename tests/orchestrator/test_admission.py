@@ -5,7 +5,7 @@ import pytest
 from common.errors import FatalError, RequestError
 from common.model_card import load_card
 from common.request import Request
-from common.settings import TargetSettings
+from common.settings import TargetSettings, load_settings
 from orchestrator.admission import Admission
 from tests.support.models import EOS
 
@@ -18,9 +18,9 @@ def card(tiny):
 
 
 def admit(card, entry_id="1-0", template=None, **fields):
-    admission = Admission(card, TargetSettings(served_model_name="ours", chat_template=template))
-    request = Request(**fields)
-    return admission.admit(request, admission.read_prompt(request), entry_id, card.max_context)
+    flags = {"target.served_model_name": "ours", "target.chat_template": template}
+    admission = Admission(card, load_settings(flags))
+    return admission.admit(admission.prepare(Request(**fields)), entry_id, card.max_context)
 
 
 def test_messages_go_through_the_template_with_its_variables(card):
@@ -52,9 +52,12 @@ def test_max_tokens_defaults_to_the_rest_of_the_context(card):
 
 
 def test_sampling_defaults_come_from_the_generation_config(card):
-    card = replace(card, generation={"temperature": 0.6, "top_k": 20, "top_p": 0.9})
+    card = replace(
+        card, generation={"temperature": 0.6, "top_k": 20, "top_p": 0.9, "repetition_penalty": 1.1}
+    )
     sampling = admit(card, prompt="a", top_k=-1).sampling
     assert (sampling.temperature, sampling.top_k, sampling.top_p) == (0.6, 0, 0.9)
+    assert (sampling.repetition_penalty, sampling.min_p) == (1.1, 0)
     assert admit(card, prompt="a", temperature=0).sampling.greedy
 
 

@@ -2,24 +2,28 @@
 
 import asyncio
 
-from orchestrator.budget import Budget
+from orchestrator.budget import DrafterRest, tree_limits
 from orchestrator.lockstep import Lockstep
 
 
-def test_trees_shrink_as_a_target_fills():
-    assert [Budget(7).nodes(16, load) for load in (1, 2, 4, 8, 9, 64)] == [7, 7, 3, 1, 0, 0]
+def test_trees_shrink_as_a_target_fills_and_the_output_ends():
+    limits = [tree_limits(8, load, 23, 100) for load in (1, 2, 4, 5, 64)]
+    sizes = [(own.cheap_nodes, own.max_nodes) for own in limits]
+    assert sizes == [(7, 23), (3, 11), (1, 5), (0, 0), (0, 0)]
+    assert (tree_limits(8, 1, 23, 3).max_depth, tree_limits(8, 1, 23, 1).max_nodes) == (2, 0)
 
 
 def test_a_drafter_that_keeps_missing_rests_and_a_hit_brings_it_back():
-    budget, drafted = Budget(7), []
-    for _ in range(200):
-        drafted.append(not budget.resting)
-        budget.record(num_drafted=int(drafted[-1]), num_accepted=0)
-    assert all(drafted[:6])
-    assert 5 <= sum(drafted[100:]) <= 7
-    budget.record(num_drafted=1, num_accepted=1)
-    budget.record(num_drafted=1, num_accepted=0)
-    assert not budget.resting
+    rest, turns = DrafterRest(), []
+    while len(turns) < 200 or not turns[-1]:
+        if turns and turns[-1]:
+            rest.record(hit=False)
+        turns.append(rest.take_turn())
+    assert all(turns[:6])
+    assert 5 <= sum(turns[100:200]) <= 7
+    rest.record(hit=True)
+    rest.record(hit=False)
+    assert rest.take_turn()
 
 
 async def settled(task):
@@ -56,4 +60,11 @@ async def test_one_that_joins_during_a_pass_waits_for_that_pass():
 async def test_a_straggler_is_waited_for_only_once():
     lockstep = lockstep_of("a", "straggler", max_hold_s=0.01)
     await lockstep.arrive("a")
+    assert await settled(asyncio.create_task(lockstep.arrive("a")))
+
+
+async def test_one_that_the_target_has_set_aside_is_not_waited_for():
+    lockstep = lockstep_of("a", "set aside")
+    await asyncio.gather(lockstep.arrive("a"), lockstep.arrive("set aside"))
+    lockstep.join("a")
     assert await settled(asyncio.create_task(lockstep.arrive("a")))

@@ -73,3 +73,14 @@ async def test_a_reader_may_delete_what_it_has_read(streams, results):
     await streams.redis.xdel(streams.keys.results("r"), "1-0")
     await results.append(DONE)
     assert await written(streams) == [("2-0", "tokens"), ("3-0", "done")]
+
+
+async def test_a_log_that_is_ahead_of_its_owner_ends_in_an_error(streams, entry, results):
+    """As when Redis goes back to a snapshot, and hands out an entry that had ended."""
+    await results.append(START)
+    await results.append(TOKENS)
+    rerun = ResultLog(streams, "owner", entry.id, read_entry(entry.fields), ttl_s=50)
+    with pytest.raises(NotOursError):
+        await rerun.append(START)
+    assert await written(streams) == [("1-0", "start"), ("2-0", "tokens"), ("3-0", "error")]
+    assert await streams.redis.xlen(streams.keys.requests) == 0

@@ -15,6 +15,7 @@ import pytest
 
 from tests.support import models
 from tests.support.fleet import Client, Fleet, wait_until
+from tests.support.grammars import as_format
 
 COMMAND = str(Path(sys.executable).with_name("specfleet"))
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -56,7 +57,7 @@ def assert_one_line(finished, problem):
     assert re.search(problem, line), line
 
 
-def test_up_serves_smollm2_as_transformers_would_and_ctrl_c_leaves_nothing():
+def test_up_serves_smollm2_as_transformers_would_and_ctrl_c_leaves_nothing(tmp_path):
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     tokenizer = models.tokenizer_of(SMOL)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
@@ -79,6 +80,19 @@ def test_up_serves_smollm2_as_transformers_would_and_ctrl_c_leaves_nothing():
         options = ["--redis-url", url, "--temperature", "0", "--max-tokens", "32"]
         streamed = run("generate", *options, "-", input=messages[0]["content"])
         assert streamed.stdout == tokenizer.decode(expected, skip_special_tokens=True) + "\n"
+
+        fruits = {"type": "array", "items": {"type": "string", "maxLength": 12}}
+        schema = tmp_path / "fruits.json"
+        schema.write_text(json.dumps(fruits | {"minItems": 3, "maxItems": 3}), encoding="utf-16")
+        listed = run("generate", *options, "--schema", schema, "List three fruits.")
+        assert [type(fruit) for fruit in json.loads(listed.stdout)] == [str] * 3
+        result = client.both(
+            messages=[{"role": "user", "content": "List three fruits as a JSON array."}],
+            response_format=as_format(fruits),
+            temperature=0,
+            max_tokens=32,
+        )
+        assert (len(json.loads(result["text"])), result["finish_reason"]) == (3, "stop")
 
         client.send(prompt="Once upon a time", ignore_eos=True)
         client.redis.close()
@@ -131,6 +145,8 @@ def test_ctrl_c_cancels_the_request_on_a_shared_fleet(any_redis, roomy):
         (["generate", "hi", "--temperature", "-1"], "temperature: should be greater"),
         (["generate", "hi", "--target-model", "./absent"], "./absent: there is no such folder"),
         (["up", "--target-dtype", "int4"], r"target.dtype \(from the command line\)"),
+        (["generate", "hi", "--regex", "a", "--choice", "b"], "at most one constraint"),
+        (["generate", "hi", "--schema", "absent.json"], "cannot read absent.json"),
         (["status", "--config", "absent.yaml"], "absent.yaml: No such file"),
     ],
 )

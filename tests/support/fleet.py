@@ -8,6 +8,7 @@ import uuid
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 
+import pytest
 import redis
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
@@ -20,6 +21,12 @@ from orchestrator.service import Orchestrator
 from workers.service import load_worker
 
 PATIENCE_S = 90
+PLAIN = {"speculation": "off", "jump_forward": "off"}
+
+
+def scores(logprobs):
+    top = {item["token_id"]: item["logprob"] for item in logprobs["top_logprobs"]}
+    return top | {"chosen": logprobs["logprob"]}
 
 
 def wait_until(condition):
@@ -36,7 +43,7 @@ class Result:
 
     def __getitem__(self, name):
         value = self.events[-1][name]
-        return json.loads(value) if name in ("token_ids", "usage", "stats") else value
+        return json.loads(value) if name in ("token_ids", "logprobs", "usage", "stats") else value
 
     @property
     def pieces(self):
@@ -75,11 +82,29 @@ class Client:
         if types[-1] == "done":
             streamed = [t for event in events[1:-1] for t in json.loads(event["token_ids"])]
             assert ("".join(result.pieces), streamed) == (result["text"], result["token_ids"])
+            reasoning = "".join(event.get("reasoning", "") for event in events[:-1])
+            assert reasoning == events[-1].get("reasoning", "")
+            if "logprobs" in events[-1]:
+                pieces = [item for event in events[1:-1] for item in json.loads(event["logprobs"])]
+                assert pieces == result["logprobs"]
+                assert [item["token_id"] for item in pieces] == streamed
             assert result["usage"]["completion_tokens"] == len(streamed)
         return result
 
     def generate(self, **request):
         return self.result(self.send(**request))
+
+    def both(self, **request):
+        """The result, once it is known to equal that of plain decoding."""
+        ids = self.send(**request), self.send(**request | PLAIN)
+        result, plain = map(self.result, ids)
+        assert result["type"] == "done", result.events[-1]
+        for field in ("token_ids", "text", "reasoning", "usage", "finish_reason"):
+            assert result.events[-1].get(field) == plain.events[-1].get(field)
+        if request.get("logprobs"):
+            for own, other in zip(result["logprobs"], plain["logprobs"], strict=True):
+                assert scores(own) == pytest.approx(scores(other), abs=1e-4)
+        return result
 
     def fleet(self):
         return json.loads(self.redis.get(f"{self.namespace}:fleet") or "{}")
@@ -115,9 +140,12 @@ class Running:
         finally:
             thawed.set()
 
+    def cancel(self):
+        self._loop.call_soon_threadsafe(self._task.cancel)
+
     def stop(self):
         if not self._loop.is_closed():
-            self._loop.call_soon_threadsafe(self._task.cancel)
+            self.cancel()
             self.thread.join(PATIENCE_S)
             self._loop.close()
 

@@ -88,9 +88,9 @@ def random_model(family="llama", seed=0, **overrides):
     return model
 
 
-def scripted_model(script):
+def scripted_model(script, **overrides):
     """Says `script[i]` at position i whatever came before, and EOS after the script."""
-    model = random_model("gpt2", tie_word_embeddings=False, n_positions=64)
+    model = random_model("gpt2", tie_word_embeddings=False, n_positions=64, **overrides)
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.zero_()

@@ -4,12 +4,18 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 from common.sampling import Sampling
 from common.tree import ROOT, TokenTree
 from workers.noise import _key, gumbel
-from workers.sampling import score
+from workers.sampling import Rows, process, score, truncate
 from workers.verification import verify
 
 CPU = torch.device("cpu")
@@ -17,6 +23,10 @@ CPU = torch.device("cpu")
 
 def random_logits(rows, width, seed=0):
     return torch.randn(rows, width, generator=torch.Generator().manual_seed(seed))
+
+
+def rows_of(tree, context=(0,)):
+    return Rows(context, 1, [tree.spell(node) for node in range(ROOT, len(tree))])
 
 
 def warped(logits, temperature, top_k, top_p):
@@ -76,10 +86,41 @@ def test_extreme_options_give_the_top_token(options):
     assert torch.equal(scores.argmax(1), logits.argmax(1))
 
 
+def test_min_p_comes_after_temperature_and_before_top_p():
+    logits = random_logits(4, 200)
+    expected = MinPLogitsWarper(0.05)(None, TemperatureLogitsWarper(0.6)(None, logits))
+    expected = TopPLogitsWarper(0.7)(None, expected)
+    kept = truncate(logits, Sampling(200, temperature=0.6, min_p=0.05, top_p=0.7))
+    assert torch.equal(kept.isfinite(), expected.isfinite())
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_each_row_is_penalised_by_its_own_ancestors_after_the_bias(sign):
+    prompt, output, paths = [1, 1, 2], [3, 3], [[], [3], [4], [4, 1], [4, 4]]
+    logits, repetition = random_logits(5, 6), 1.5**sign
+    options = {"presence_penalty": 0.3 * sign, "frequency_penalty": 0.7 * sign}
+    sampling = Sampling(6, repetition_penalty=repetition, logit_bias=((3, -5.0),), **options)
+    processed = process(logits, Rows(prompt + output, 3, paths), sampling)
+    for row, path in enumerate(paths):
+        expected = logits[row : row + 1].clone()
+        expected[0, 3] -= 5
+        seen = torch.tensor([prompt + output + path])
+        expected = RepetitionPenaltyLogitsProcessor(repetition)(seen, expected)[0]
+        for token in set(output + path):
+            expected[token] -= sign * (0.3 + 0.7 * (output + path).count(token))
+        torch.testing.assert_close(processed[row], expected)
+
+
+def test_a_mask_that_allows_only_the_end_overrides_min_tokens():
+    rows = Rows([0], 1, [[], []], masks=[0b110, 0b100])
+    processed = process(torch.zeros(2, 3), rows, Sampling(3, min_tokens=9, end_tokens=(2,)))
+    assert processed.isfinite().tolist() == [[False, True, False], [False, False, True]]
+
+
 def test_end_tokens_are_barred_by_position_and_padding_always():
     logits = torch.tensor([[0.0, 1.0, 5.0, 9.0]] * 2)
     sampling = Sampling(3, min_tokens=4, end_tokens=(2,))
-    assert score(logits, [3, 4], sampling).argmax(1).tolist() == [1, 2]
+    assert process(logits, Rows([0] * 4, 1, [[], [0]]), sampling).argmax(1).tolist() == [1, 2]
 
 
 @given(
@@ -100,7 +141,7 @@ def test_any_tree_gives_the_start_of_what_plain_decoding_gives(paths, temperatur
         plain.append(int(score(model(plain), [position], sampling).argmax()))
 
     rows = [model([tree.tokens[n] for n in tree.path(node)]) for node in range(ROOT, len(tree))]
-    verdict = verify(tree, torch.cat(rows), 10, sampling)
+    verdict = verify(tree, torch.cat(rows), rows_of(tree, [0] * 11), sampling)
     assert verdict.path == tree.follow(plain)
     assert verdict.bonus == plain[len(verdict.path)]
 
@@ -109,6 +150,6 @@ def test_logits_that_are_not_numbers_fail_only_when_they_are_reached():
     tree = TokenTree()
     tree.add(ROOT, 0)
     logits = torch.tensor([[0.0, 1.0], [torch.nan, 0.0]])
-    assert verify(tree, logits, 0, Sampling(2)).bonus == 1
+    assert verify(tree, logits, rows_of(tree), Sampling(2)).bonus == 1
     with pytest.raises(ValueError, match="finite"):
-        verify(tree, logits.flip(1), 0, Sampling(2))
+        verify(tree, logits.flip(1), rows_of(tree), Sampling(2))

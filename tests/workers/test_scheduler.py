@@ -1,11 +1,19 @@
 """Both roles behind the scheduler, with no Redis."""
 
+import re
+import threading
 from dataclasses import replace
 
 import pytest
 
+from common.drafting.limits import TreeLimits
+from common.errors import FatalError
 from common.families import SUPPORTED
+from common.grammar.compiler import GrammarCompiler
+from common.grammar.constraint import Constraint, translate
+from common.grammar.state import GrammarSpec
 from common.messages import Drafted, DraftJob, Failed, Miss, Release, Verified, VerifyJob
+from common.request_setup import Setup
 from common.sampling import Sampling
 from common.tree import TokenTree
 from tests.support import models
@@ -17,7 +25,7 @@ KV_GB_PER_TOKEN = 512 / 1e9
 
 
 class Harness:
-    def __init__(self, folder, role=Target, prefill_chunk=256, **settings):
+    def __init__(self, folder, role=Target, prefill_chunk=256, compile_grammar=None, **settings):
         engine = models.load(folder, drafter=role is Drafter, **settings)
         self.passes, self.now = [], 0.0
 
@@ -27,7 +35,12 @@ class Harness:
 
         self.engine = replace(engine, decoder=record)
         self.scheduler = Scheduler(
-            "w", self.engine, role("w", self.engine), prefill_chunk, lambda: self.now
+            "w",
+            self.engine,
+            role("w", self.engine),
+            compile_grammar,
+            prefill_chunk,
+            lambda: self.now,
         )
 
     def ask(self, *messages):
@@ -43,7 +56,7 @@ def header(request):
 
 
 def context(request, tokens, base):
-    own = {"base": base, "tokens": tokens, "num_prompt_tokens": 1, "sampling": Sampling(300)}
+    own = {"base": base, "tokens": tokens, "setup": None if base else Setup(1, Sampling(300))}
     return header(request) | own
 
 
@@ -52,7 +65,7 @@ def verify(request, tokens, base=0, tree=None):
 
 
 def draft(request, tokens, base=0, max_depth=7):
-    return DraftJob(**context(request, tokens, base), max_nodes=7, max_depth=max_depth)
+    return DraftJob(**context(request, tokens, base), limits=TreeLimits(7, 7, max_depth))
 
 
 def speculate(target, drafter, prompt, count):
@@ -147,3 +160,60 @@ def test_a_drafter_without_room_answers_at_once_with_no_tree(tiny):
         (reply,) = drafter.ask(job)
         assert isinstance(reply, Drafted)
         assert len(reply.tree) == 0
+
+
+def constrained(job, regex, **options):
+    spec = GrammarSpec(translate(Constraint("regex", "regex", regex)), 300, (models.EOS,))
+    return job.model_copy(update={"setup": Setup(len(job.tokens), Sampling(300), spec, **options)})
+
+
+@pytest.fixture(scope="module")
+def compiler(tiny):
+    return GrammarCompiler(models.tokenizer_of(tiny), 300, [models.EOS])
+
+
+def test_a_grammar_that_is_slow_to_compile_holds_nobody_up(tiny, compiler):
+    may_finish = threading.Event()
+    target = Harness(tiny, compile_grammar=lambda s: may_finish.wait(60) and compiler.compile(s))
+    target.scheduler.receive(constrained(verify("slow", [5]), "[0-9]"))
+    target.scheduler.receive(verify("plain", [5]))
+    target.scheduler.step()
+    assert [reply.request for reply in target.scheduler.take_replies()] == ["plain"]
+    may_finish.set()
+    assert models.tokenizer_of(tiny).decode(target.ask()[0].bonus).isdigit()
+
+
+def test_the_drafter_drafts_under_the_mask_and_steps_over_forced_text(tiny, compiler):
+    drafter = Harness(tiny, Drafter, compile_grammar=compiler.compile)
+    (reply,) = drafter.ask(constrained(draft("a", [5]), "[01]:::[01]", jump=True))
+    paths = [reply.tree.spell(node) for node in range(len(reply.tree))]
+    texts = models.tokenizer_of(tiny).batch_decode(paths, skip_special_tokens=True)
+    assert all(re.fullmatch("[01](:{0,3}|:::[01])", text) for text in texts)
+    assert max(map(len, texts)) == 5
+    assert len(drafter.passes) == 2
+
+
+def test_the_drafter_runs_what_lookup_expects_in_the_same_step(tiny):
+    job = draft("a", [*range(20, 40), *range(20, 28)])
+    drafter = Harness(tiny, Drafter)
+    (reply,) = drafter.ask(job.model_copy(update={"setup": Setup(1, Sampling(300), lookup=True)}))
+    assert drafter.passes[0] == [len(job.tokens) + 7]
+    assert len(reply.tree.follow([28, 29])) == 2
+
+
+def test_logits_that_are_not_finite_fail_that_request_alone(tmp_path):
+    model = models.random_model()
+    model.model.embed_tokens.weight.data[66] = float("nan")
+    target = Harness(folder := models.save(model, tmp_path))
+    failed, good = target.ask(verify("poisoned", [5, 66]), verify("good", [5, 6]))
+    assert "not finite" in failed.reason
+    assert [good.bonus] == models.stock_greedy(folder, [5, 6], 1)
+
+
+def test_a_worker_whose_every_pass_fails_leaves(tiny):
+    target = Harness(tiny)
+    target.engine.cache.layers.clear()
+    for number in range(4):
+        assert isinstance(target.ask(verify(str(number), [5]))[0], Failed)
+    with pytest.raises(FatalError, match="every pass fails"):
+        target.ask(verify("last", [5]))

@@ -24,7 +24,7 @@ class Engine:
     @property
     def tree_rows(self) -> int:
         """Up to about this many rows, a pass costs little more than streaming the weights."""
-        return 16 if self.device.type == "cpu" else 256
+        return 8 if self.device.type == "cpu" else 256
 
     @torch.no_grad()
     def run(self, chunks: list[Chunk]) -> list[Tensor]:

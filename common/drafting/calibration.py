@@ -1,10 +1,12 @@
-"""Learns how often the drafter's guesses come true."""
+"""Learns how often guesses come true."""
 
 from collections import defaultdict
 from dataclasses import dataclass
 
+from common.drafting.lookup import MATCHES
+
 _NUM_BINS = 10
-# The drafter's own confidence counts as this many outcomes.
+# What is believed of a guess beforehand counts as this many outcomes.
 _PRIOR_WEIGHT = 3.0
 _DECAY = 0.995
 
@@ -12,9 +14,9 @@ _DECAY = 0.995
 @dataclass(frozen=True)
 class Guess:
     token: int
-    rank: int  # among its siblings
-    confidence: float  # the drafter's own probability
-    greedy: bool
+    rank: int | None = None  # among the drafter's guesses at a node, if it is one of them
+    confidence: float = 0.0  # the drafter's own probability
+    match: int = 0  # the length of the lookup match that also gives it
 
 
 @dataclass
@@ -24,18 +26,19 @@ class _Tally:
 
 
 class Calibration:
-    """Recent hit rates by rank and confidence.
+    """Recent hit rates by rank, confidence and lookup match, for one way of sampling.
 
     Confidence alone misleads both ways: a drafter that shares the target's doubts is right
     far more often than it thinks, and a useless one can be sure of itself.
     """
 
     def __init__(self) -> None:
-        self._tallies: defaultdict[tuple[bool, int, int], _Tally] = defaultdict(_Tally)
+        self._tallies: defaultdict[tuple[int, ...], _Tally] = defaultdict(_Tally)
 
     def chance(self, guess: Guess) -> float:
+        prior = 1 - (1 - guess.confidence) * (1 - MATCHES.get(guess.match, 0.0))
         tally = self._tally(guess)
-        return (tally.hits + _PRIOR_WEIGHT * guess.confidence) / (tally.trials + _PRIOR_WEIGHT)
+        return (tally.hits + _PRIOR_WEIGHT * prior) / (tally.trials + _PRIOR_WEIGHT)
 
     def record(self, guesses: list[Guess], token: int) -> None:
         for guess in guesses:
@@ -44,7 +47,8 @@ class Calibration:
             tally.trials = _DECAY * tally.trials + 1
 
     def _tally(self, guess: Guess) -> _Tally:
+        if guess.rank is None:
+            return self._tallies[guess.match,]
         # Later ranks have small confidences, so their bins are narrower.
-        return self._tallies[
-            guess.greedy, guess.rank, int(guess.confidence * (guess.rank + 1) * _NUM_BINS)
-        ]
+        level = int(guess.confidence * (guess.rank + 1) * _NUM_BINS)
+        return self._tallies[guess.rank, level, guess.match > 1]

@@ -1,0 +1,105 @@
+"""Grammar states, the reasoning gate, and the traps in llguidance that they step around."""
+
+import random
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from llguidance import LLMatcher
+
+from common.grammar.state import GrammarSpec, GrammarState
+from common.reasoning import Reasoning
+from tests.support import models
+from tests.support.grammars import SCHEMAS, Grammars, allowed
+
+
+@pytest.fixture(scope="module")
+def grammars():
+    return Grammars(models.byte_level_tokenizer())
+
+
+@settings(max_examples=40)
+@given(SCHEMAS, st.integers())
+def test_a_mask_is_the_same_after_any_detour_as_on_a_fresh_matcher(grammars, schema, seed):
+    """What `rollback` would sometimes get wrong."""
+    pick, start = random.Random(seed).choice, grammars.start(schema)
+    paths = [[]]
+    for _ in range(40):
+        path = pick(paths[-4:])
+        if (token := pick(allowed(start.after_all(path)))) != grammars.eos:
+            paths.append([*path, token])
+    for path in paths:
+        fresh = grammars.compiler.compile(start.spec.source)
+        assert fresh.consume_tokens(path)
+        assert start.after_all(path).mask == int.from_bytes(fresh.compute_bitmask(), "little")
+
+
+def test_a_failed_matcher_does_not_look_finished(grammars):
+    state = grammars.start("ab").after(grammars.encode("z")[0])
+    assert (state.mask, state.forced) == (0, None)
+    assert state.error
+
+
+def test_a_special_token_in_a_constant_never_ends_as_if_it_were_done(grammars):
+    """On llguidance's own reading of the tokenizer, this compiles and then fails."""
+    from llguidance.hf import from_tokenizer
+
+    source = LLMatcher.grammar_from_json_schema({"const": "a<|im_end|>b"})
+    matcher = LLMatcher(from_tokenizer(grammars.tokenizer), source, log_level=0)
+    state, tokens = GrammarState.start(GrammarSpec(source, 300, (grammars.eos,)), matcher), []
+    while state.mask and len(tokens) < 30:
+        tokens.append(allowed(state)[0])
+        state = state.after(tokens[-1])
+    assert state.error
+    assert matcher.get_error() == ""  # the state worked on copies
+
+
+def test_only_the_spelling_in_the_mask_is_allowed(grammars):
+    state, letter = grammars.start("red green"), grammars.encode("r")[0]
+    assert grammars.compiler.compile(state.spec.source).validate_tokens([letter]) == 1
+    assert not state.allows(letter)
+    assert state.forced == grammars.encode("red green")[0]
+
+
+def test_a_finished_grammar_allows_eos_even_when_it_is_ignored(grammars):
+    (a,) = grammars.encode("a")
+    assert grammars.start("a{1,2}").after(a).allows(grammars.eos)
+    state = grammars.start("a{1,2}", ignore_eos=True).after(a)
+    assert (allowed(state), allowed(state.after(a))) == ([a], [grammars.eos])
+
+
+def test_a_schema_cannot_choose_its_own_style(grammars):
+    style = {"item_separator": ",", "whitespace_flexible": True}
+    state, tokens = grammars.start({"const": [1, 2], "x-guidance": style}), []
+    while (token := state.forced) != grammars.eos:
+        tokens.append(token)
+        state = state.after(token)
+    assert grammars.text(tokens) == "[1, 2]"
+
+
+def test_the_grammar_waits_for_a_reasoning_block(grammars):
+    (a,), block = grammars.encode("a"), Reasoning(start=0, end=1)
+    state = grammars.start("a", reasoning=block)
+    assert (allowed(state), state.forced) == ([0, a], None)
+    assert allowed(state.after(a)) == [grammars.eos]
+    inside = state.after_all([0, 77, 0])
+    assert allowed(inside) == [token for token in range(300) if token != grammars.eos]
+    assert inside.forced_bytes() == b""
+    assert inside.after(1).forced == a
+
+
+@pytest.mark.parametrize(
+    ("prompt", "expected"),
+    [
+        ("q$a", "may open"),
+        ("q$a< ", "open"),
+        ("q$a<so far", "open"),
+        ("q$a< > ", "past"),
+        ("q<$a", "may open"),
+        ("<x>more", "may open"),
+    ],
+)
+def test_a_prompt_may_open_or_close_the_block(prompt, expected):
+    block = Reasoning(ord("<"), ord(">"))
+    found = block.after_prompt(list(prompt.encode()), [ord("$")], lambda token: bytes([token]))
+    assert expected == ("past" if found is None else "open" if found.is_open else "may open")

@@ -1,0 +1,63 @@
+"""Grammar states and planners over a tokenizer, with no model."""
+
+from hypothesis import strategies as st
+
+from common.grammar.compiler import GrammarCompiler
+from common.grammar.constraint import Constraint, translate
+from common.grammar.state import GrammarSpec, GrammarState
+from orchestrator.planner import Planner
+from orchestrator.spelling import Spelling
+
+NAMES = st.sampled_from(["name", "population", "orderId", "orderName", "é", "red green", "z"])
+SCHEMAS = st.recursive(
+    st.sampled_from(
+        [
+            {"type": "boolean"},
+            {"type": "integer", "minimum": 0, "maximum": 300},
+            {"type": "string", "maxLength": 3},
+            {"enum": ["é", "è", "the quick brown fox", "the lazy dog", None]},
+            {"const": "a 歪 🌶 b"},
+        ]
+    ),
+    lambda inner: (
+        st.builds(lambda items: {"type": "array", "items": items, "maxItems": 2}, inner)
+        | st.builds(lambda options: {"anyOf": options}, st.lists(inner, min_size=2, max_size=2))
+        | st.builds(
+            lambda own, count: {"type": "object", "properties": own, "required": [*own][:count]},
+            st.dictionaries(NAMES, inner, min_size=1, max_size=3),
+            st.integers(0, 3),
+        )
+    ),
+    max_leaves=5,
+)
+
+
+def as_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
+
+
+def allowed(state):
+    return [token for token, bit in enumerate(reversed(f"{state.mask:b}")) if bit == "1"]
+
+
+class Grammars:
+    def __init__(self, tokenizer):
+        self.tokenizer, self.spell = tokenizer, Spelling(tokenizer)
+        self.eos = tokenizer.eos_token_id
+        self.compiler = GrammarCompiler(tokenizer, len(tokenizer), [self.eos])
+
+    def start(self, value, **options):
+        """`value` is a schema or a regex."""
+        kind = "regex" if isinstance(value, str) else "json_schema"
+        source = translate(Constraint(kind, kind, value))
+        spec = GrammarSpec(source, len(self.tokenizer), (self.eos,), **options)
+        return GrammarState.start(spec, self.compiler.compile(source))
+
+    def planner(self, max_jump_tokens=64):
+        return Planner(self.compiler.tokenizer, self.spell, max_jump_tokens)
+
+    def encode(self, text):
+        return self.compiler.tokenizer.tokenize_str(text)
+
+    def text(self, tokens):
+        return b"".join(map(self.spell, tokens)).decode()

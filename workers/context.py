@@ -1,0 +1,52 @@
+"""All that a worker keeps of one request between rounds."""
+
+from concurrent.futures import Future
+
+from llguidance import LLMatcher
+
+from common.drafting.lookup import Lookup
+from common.grammar.state import GrammarState
+from common.request_setup import Setup
+from workers.engine.sequence import Sequence
+from workers.sampling import Rows
+
+
+class Context:
+    def __init__(self, setup: Setup, sequence: Sequence, matcher: Future[LLMatcher] | None) -> None:
+        self.setup, self.sequence = setup, sequence
+        self.matcher = matcher  # compiled in another thread, while other requests go on
+        self.tokens: list[int] = []  # as sent; a drafter's sequence may hold stand-ins
+        self.grammar: GrammarState | None = None
+        self._lookup: Lookup | None = None
+
+    @property
+    def is_ready(self) -> bool:
+        return self.matcher is None or self.matcher.done()
+
+    @property
+    def lookup(self) -> Lookup | None:
+        if self.setup.lookup:
+            self._lookup = self._lookup or Lookup()
+            self._lookup.extend(self.tokens[self._lookup.num_tokens :])
+        return self._lookup
+
+    def commit(self, base: int, tokens: list[int], vocab_size: int) -> None:
+        num_old, old_end = len(self.tokens), self.tokens[base:]
+        if tokens[: len(old_end)] != old_end:  # no longer the text that these have followed
+            self.grammar = self._lookup = None
+        self.tokens[base:] = tokens
+        # The target may have tokens that a drafter lacks. Any stand-in only costs a guess.
+        self.sequence.commit(base, [token if token < vocab_size else 0 for token in tokens])
+        if not self.grammar and self.setup.grammar and self.matcher:
+            self.grammar = GrammarState.start(self.setup.grammar, self.matcher.result())
+            num_old = self.setup.num_prompt_tokens
+        if self.grammar:
+            # One at a time, because a state keeps those after it alive.
+            for token in self.tokens[num_old:]:
+                self.grammar = self.grammar.after(token)
+
+    def rows(self, paths: list[list[int]]) -> Rows:
+        masks = None
+        if grammar := self.grammar:
+            masks = [grammar.after_all(path).mask for path in paths]
+        return Rows(self.tokens, self.setup.num_prompt_tokens, paths, masks)
