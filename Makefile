@@ -23,7 +23,8 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python benchmarks/decode_rate.py $(ARGS)
+	$(BIN)/python benchmarks/decode_rate.py
+	$(BIN)/python benchmarks/structured.py
 
 clean:
 	rm -rf .venv build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

@@ -5,10 +5,7 @@ its settings from the environment. The exit code is 1 if any output differs.
 """
 
 import asyncio
-import json
 import sys
-import time
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -19,31 +16,20 @@ from rich.table import Table
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from common.errors import FatalError
-from common.logs import configure_logging
 from common.registry import Member, Registry
-from common.settings import load_settings
-from common.streams import Streams, connect
-from specfleet import protocol
-from specfleet.launcher import local_fleet
-from specfleet.private_redis import find_server
+from measuring import (
+    Request,
+    Run,
+    num_equal,
+    read_workload,
+    request_seconds,
+    start_fleet,
+    tokens_a_pass,
+)
 
-Request = dict[str, Any]
 MODES = ("speculation auto", "speculation off", "transformers")
 PROMPTS = Path(__file__).with_name("prompts.jsonl")
 WARM_UP = {"messages": [{"role": "user", "content": "Name a colour."}], "max_tokens": 8}
-
-
-@dataclass
-class Run:
-    started_at: float = field(default_factory=time.perf_counter)
-    tokens: list[int] = field(default_factory=list)
-    times: list[float] = field(default_factory=list)  # when each token arrived
-    num_passes: int = 0
-
-    def add(self, tokens: list[int]) -> None:
-        self.tokens += tokens
-        self.times += [time.perf_counter()] * len(tokens)
-        self.num_passes += 1
 
 
 def decode_rate(runs: list[Run]) -> float:
@@ -73,20 +59,10 @@ class Transformers:
     def put(self, tokens: torch.Tensor) -> None:
         if tokens.dim() == 1:  # the prompt comes first, with two
             self._run.add(tokens.tolist())
+            self._run.num_passes += 1
 
     def end(self) -> None:
         pass
-
-
-async def through_fleet(streams: Streams, request: Request, speculation: str) -> Run:
-    run = Run()
-    body = request | {"id": None, "temperature": 0, "speculation": speculation}
-    async for event in protocol.read_events(streams, await protocol.submit(streams, body)):
-        if event["type"] == "tokens":
-            run.add(event["token_ids"])
-        elif event["type"] == "error":
-            raise FatalError(event["message"])
-    return run
 
 
 def peak_memory(member: Member) -> str:
@@ -97,19 +73,15 @@ def peak_memory(member: Member) -> str:
 
 
 async def measure(requests: list[Request]) -> tuple[dict[str, list[Run]], list[str]]:
-    settings = load_settings({})
-    configure_logging(settings)
-    if not (settings.redis_url or find_server()):
-        raise FatalError("install redis-server: the embedded fallback would be measured instead")
     runs: dict[str, list[Run]] = {mode: [] for mode in MODES}
-    async with local_fleet(settings) as fleet, connect(fleet.settings) as streams:
-        workers = [m for m in await Registry(streams).members() if m.role != "orchestrator"]
-        device = next(worker.device for worker in workers if worker.role == "target")
-        peer = Transformers(settings.target.model_name, device)
+    async with start_fleet() as fleet:
+        workers = [m for m in await Registry(fleet.streams).members() if m.role != "orchestrator"]
+        target = next(worker for worker in workers if worker.role == "target")
+        peer = Transformers(target.model.name, target.device)
         for request in [WARM_UP, *requests]:
             turn = [
-                await fleet.watch(through_fleet(streams, request, "auto")),
-                await fleet.watch(through_fleet(streams, request, "off")),
+                await fleet.run(request | {"temperature": 0}),
+                await fleet.run(request | {"temperature": 0, "speculation": "off"}),
                 peer.generate(request),
             ]
             if request is not WARM_UP:
@@ -125,34 +97,29 @@ def report(runs: dict[str, list[Run]]) -> bool:
     table = Table("mode", "decode tokens/s", "against off", "tokens a pass", "first token, s")
     table.add_column("request, s")
     table.add_column("equal to transformers")
-    all_equal = True
+    references = runs["transformers"]
     for mode, own in runs.items():
-        pairs = zip(own, runs["transformers"], strict=True)
-        num_equal = sum(run.tokens == reference.tokens for run, reference in pairs)
-        all_equal &= num_equal == len(own)
         table.add_row(
             mode,
             f"{decode_rate(own):.2f}",
             f"{decode_rate(own) / decode_rate(runs['speculation off']):.2f}x",
-            f"{sum(len(run.tokens) for run in own) / sum(run.num_passes for run in own):.2f}",
+            f"{tokens_a_pass(own):.2f}",
             f"{sum(run.times[0] - run.started_at for run in own) / len(own):.2f}",
-            f"{sum(run.times[-1] - run.started_at for run in own) / len(own):.2f}",
-            f"{num_equal} of {len(own)}",
+            f"{request_seconds(own):.2f}",
+            f"{num_equal(own, references)} of {len(own)}",
         )
     Console(width=120).print(table)
-    return all_equal
+    return all(num_equal(own, references) == len(own) for own in runs.values())
 
 
 def main(
     workload: Annotated[
-        Path, typer.Argument(exists=True, help="JSONL requests with messages and max_tokens.")
+        Path, typer.Argument(help="JSONL requests with messages and max_tokens.")
     ] = PROMPTS,
     first: Annotated[int | None, typer.Option(min=1, help="Only the first N requests.")] = None,
 ) -> None:
-    lines = workload.read_text(encoding="utf-8-sig").split("\n")
-    requests = [json.loads(line) for line in lines if line.strip()][:first]
     try:
-        runs, notes = asyncio.run(measure(requests))
+        runs, notes = asyncio.run(measure(read_workload(workload, first)))
     except FatalError as error:
         sys.exit(f"error: {error}")
     all_equal = report(runs)

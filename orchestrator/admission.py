@@ -5,8 +5,6 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from llguidance import LLMatcher
-
 from common.errors import RequestError, quote
 from common.grammar.compiler import GrammarCompiler
 from common.grammar.constraint import translate
@@ -31,8 +29,8 @@ _DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeti
 class Prepared:
     request: Request
     prompt: list[int]
-    grammar_source: str = ""
-    matcher: LLMatcher | None = None
+    reasoning: Reasoning | None
+    grammar: GrammarState | None
 
 
 class Admission:
@@ -61,23 +59,25 @@ class Admission:
         check_token_ids("logit_bias", list(map(int, request.logit_bias)), self.card.vocab_size)
         prompt = self._encoder.encode(request)
         fit_max_tokens(request, len(prompt), self.card.max_context)
+        reasoning, grammar = self._block(request, prompt), None
         if constraint := request.constraint():
-            source = translate(constraint)
-            return Prepared(
-                request, prompt, source, self._compiler.compile(source, constraint.field)
+            spec = GrammarSpec(
+                translate(constraint),
+                self.card.vocab_size,
+                self.card.eos_tokens,
+                ignore_eos=request.ignore_eos,
+                is_fixed_json=constraint.kind == "json_schema"
+                and request.json_whitespace == "fixed",
+                reasoning=reasoning,
             )
-        return Prepared(request, prompt)
+            grammar = self._compiler.start(spec, constraint.field)
+        return Prepared(request, prompt, reasoning, grammar)
 
     def admit(self, prepared: Prepared, entry_id: str, max_context: int) -> RequestState:
-        request, prompt, card = prepared.request, prepared.prompt, self.card
-        sampling, reasoning = self._sampling(request, entry_id), self._block(request, prompt)
-        spec = grammar = None
-        if prepared.matcher:
-            source = prepared.grammar_source
-            spec = GrammarSpec(
-                source, card.vocab_size, card.eos_tokens, request.ignore_eos, reasoning
-            )
-            grammar = GrammarState.start(spec, prepared.matcher)
+        request, prompt = prepared.request, prepared.prompt
+        sampling = self._sampling(request, entry_id)
+        grammar = prepared.grammar.detached() if prepared.grammar else None
+        spec = grammar.spec if grammar else None
         # Under a grammar, `ignore_eos` bars EOS until nothing else is allowed, and it then ends.
         goes_past_eos = request.ignore_eos and not grammar
         return RequestState(
@@ -90,7 +90,7 @@ class Admission:
             stop_tokens=frozenset(request.stop_token_ids if goes_past_eos else sampling.end_tokens),
             spell=self.spelling,
             grammar=grammar,
-            reasoning=reasoning,
+            reasoning=prepared.reasoning,
         )
 
     def jumps(self, state: RequestState) -> JumpForward | None:

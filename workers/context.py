@@ -1,8 +1,7 @@
 """All that a worker keeps of one request between rounds."""
 
 from concurrent.futures import Future
-
-from llguidance import LLMatcher
+from dataclasses import replace
 
 from common.drafting.lookup import Lookup
 from common.grammar.state import GrammarState
@@ -12,16 +11,18 @@ from workers.sampling import Rows
 
 
 class Context:
-    def __init__(self, setup: Setup, sequence: Sequence, matcher: Future[LLMatcher] | None) -> None:
+    def __init__(
+        self, setup: Setup, sequence: Sequence, start: Future[GrammarState] | None
+    ) -> None:
         self.setup, self.sequence = setup, sequence
-        self.matcher = matcher  # compiled in another thread, while other requests go on
+        self.start = start  # its grammar, compiled in another thread, while other requests go on
         self.tokens: list[int] = []  # as sent; a drafter's sequence may hold stand-ins
         self.grammar: GrammarState | None = None
         self._lookup: Lookup | None = None
 
     @property
     def is_ready(self) -> bool:
-        return self.matcher is None or self.matcher.done()
+        return self.start is None or self.start.done()
 
     @property
     def lookup(self) -> Lookup | None:
@@ -37,8 +38,8 @@ class Context:
         self.tokens[base:] = tokens
         # The target may have tokens that a drafter lacks. Any stand-in only costs a guess.
         self.sequence.commit(base, [token if token < vocab_size else 0 for token in tokens])
-        if not self.grammar and self.setup.grammar and self.matcher:
-            self.grammar = GrammarState.start(self.setup.grammar, self.matcher.result())
+        if not self.grammar and self.start:
+            self.grammar = self.start.result().detached()
             num_old = self.setup.num_prompt_tokens
         if self.grammar:
             # One at a time, because a state keeps those after it alive.
@@ -46,7 +47,8 @@ class Context:
                 self.grammar = self.grammar.after(token)
 
     def rows(self, paths: list[list[int]]) -> Rows:
-        masks = None
-        if grammar := self.grammar:
-            masks = [grammar.after_all(path).mask for path in paths]
-        return Rows(self.tokens, self.setup.num_prompt_tokens, paths, masks)
+        rows = Rows(self.tokens, self.setup.num_prompt_tokens, paths)
+        if self.grammar is None:
+            return rows
+        states = [self.grammar.after_all(path) for path in paths]
+        return replace(rows, masks=[s.mask for s in states], closers=[s.closers for s in states])

@@ -21,6 +21,7 @@ class Rows:
     num_prompt_tokens: int
     paths: Sequence[Sequence[int]]
     masks: Sequence[int] | None = None  # a grammar's, one bit a token
+    closers: Sequence[int] = ()  # within each mask, tokens that keep their unmasked probability
 
     @property
     def positions(self) -> list[int]:
@@ -32,7 +33,7 @@ def process(logits: Tensor, rows: Rows, sampling: Sampling) -> Tensor:
     """Everything before temperature. Barred tokens get -inf."""
     logits = logits[:, : sampling.vocab_size]
     if rows.masks is not None:
-        logits = logits.masked_fill(~_unpack(rows.masks, logits), -torch.inf)
+        logits = _apply_masks(logits, rows.masks, rows.closers)
     logits = _bar_early_end(logits, rows.positions, sampling)
     if bias := [pair for pair in sampling.logit_bias if pair[0] < logits.shape[1]]:
         logits = logits.clone()
@@ -63,6 +64,18 @@ def score(processed: Tensor, positions: list[int], sampling: Sampling) -> Tensor
     # The same argmax as logits / temperature + noise, on the logits' own scale.
     noise = gumbel(sampling.seed, positions, processed.shape[1], processed.device)
     return truncate(processed, sampling).add(noise, alpha=sampling.temperature)
+
+
+def _apply_masks(logits: Tensor, masks: Sequence[int], closers: Sequence[int]) -> Tensor:
+    masked = logits.masked_fill(~_unpack(masks, logits), -torch.inf)
+    for row, bits in enumerate(closers):
+        if bits:
+            closes = _unpack([bits], logits)[0]
+            kept, before = (
+                x[row].masked_fill(closes, -torch.inf).logsumexp(0) for x in (masked, logits)
+            )
+            masked[row] += torch.where(closes & kept.isfinite(), kept - before, 0)
+    return masked
 
 
 def _unpack(masks: Sequence[int], like: Tensor) -> Tensor:

@@ -6,9 +6,9 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import structlog
-from llguidance import LLMatcher
 
 from common.errors import FatalError, first_line
+from common.grammar.state import GrammarSpec, GrammarState
 from common.messages import Failed, Header, Job, Miss, Release, Reply
 from workers.context import Context
 from workers.engine.batch import Chunk
@@ -49,7 +49,7 @@ class Scheduler:
         name: str,
         engine: Engine,
         role: Role,
-        compile_grammar: Callable[[str], LLMatcher],
+        compile_grammar: Callable[[GrammarSpec], GrammarState],
         prefill_chunk: int,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -107,10 +107,8 @@ class Scheduler:
         session = self._sessions.get(key)
         if session is None and job.setup and not job.base:
             grammar = job.setup.grammar
-            matcher = (
-                self._compilers.submit(self._compile_grammar, grammar.source) if grammar else None
-            )
-            context = Context(job.setup, Sequence(self._engine.cache), matcher)
+            start = self._compilers.submit(self._compile_grammar, grammar) if grammar else None
+            context = Context(job.setup, Sequence(self._engine.cache), start)
             session = self._sessions[key] = _Session(context, self._clock())
         if session is None or job.base > len(session.context.tokens):
             self._replies.append(Miss(**reply_to(job, self._name)))
@@ -133,9 +131,9 @@ class Scheduler:
     def _wait_for_grammars(self) -> bool:
         """Briefly, because nothing in the inbox would tell us that one is compiled."""
         waiting = [s.context for s in self._sessions.values() if s.job and not s.has_begun]
-        if matchers := [context.matcher for context in waiting if context.matcher]:
-            wait(matchers, _GRAMMAR_POLL_S, FIRST_COMPLETED)
-        return bool(matchers)
+        if starts := [context.start for context in waiting if context.start]:
+            wait(starts, _GRAMMAR_POLL_S, FIRST_COMPLETED)
+        return bool(starts)
 
     def _plan(self) -> list[tuple[_Session, Chunk]]:
         plan = []

@@ -49,7 +49,7 @@ class Worker:
             self.name,
             engine,
             Drafter(self.name, engine) if role == "draft" else Target(self.name, engine),
-            GrammarCompiler(card.tokenizer, card.vocab_size, card.eos_tokens).compile,
+            GrammarCompiler(card.tokenizer, card.vocab_size, card.eos_tokens).start,
             getattr(settings, role).prefill_chunk,
         )
 

@@ -10,6 +10,8 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from common.errors import RequestError, first_line
+from common.grammar.openers import Openers
+from common.grammar.state import GrammarSpec, GrammarState
 
 MAX_CACHED_GRAMMARS = 128
 MAX_CACHED_BYTES = 16 * 2**20  # of source, which stands in for the size of the matchers
@@ -31,6 +33,7 @@ class GrammarCompiler:
         self._vocab_size = vocab_size
         self._eos_tokens = list(eos_tokens)
         self._tokenizer: LLTokenizer | None = None
+        self._openers: Openers | None = None
         self._tokenizer_lock = threading.Lock()
         self._cache: OrderedDict[str, LLMatcher] = OrderedDict()
         self._cached_bytes = 0
@@ -42,6 +45,13 @@ class GrammarCompiler:
             if self._tokenizer is None:
                 self._tokenizer = self._build_tokenizer()
             return self._tokenizer
+
+    def start(self, spec: GrammarSpec, field: str = "grammar") -> GrammarState:
+        matcher = self.compile(spec.source, field)
+        if spec.is_fixed_json and self._openers is None:
+            self._openers = Openers(self.tokenizer)
+        openers = self._openers if spec.is_fixed_json else None
+        return GrammarState(spec, matcher, spec.reasoning, openers)
 
     def compile(self, source: str, field: str = "grammar") -> LLMatcher:
         """A matcher at its start, which shares no state with any other."""

@@ -6,6 +6,7 @@ from functools import reduce
 
 from llguidance import LLMatcher
 
+from common.grammar.openers import Openers
 from common.reasoning import Reasoning
 
 
@@ -17,6 +18,7 @@ class GrammarSpec:
     vocab_size: int
     eos_tokens: tuple[int, ...]
     ignore_eos: bool = False
+    is_fixed_json: bool = False
     reasoning: Reasoning | None = None
 
 
@@ -26,15 +28,25 @@ class GrammarState:
     llguidance can roll back instead, but that sometimes leaves a wrong mask.
     """
 
-    def __init__(self, spec: GrammarSpec, matcher: LLMatcher, reasoning: Reasoning | None) -> None:
+    def __init__(
+        self,
+        spec: GrammarSpec,
+        matcher: LLMatcher,
+        reasoning: Reasoning | None = None,
+        openers: Openers | None = None,
+        last_token: int = -1,
+    ) -> None:
         self.spec = spec
-        self._matcher, self._reasoning = matcher, reasoning
+        self._matcher, self._reasoning, self._openers = matcher, reasoning, openers
+        self._last_token = last_token
+        self._closers = 0
         self._mask: int | None = None
         self._next: dict[int, GrammarState] = {}  # so that committing a path reuses its walk
 
-    @classmethod
-    def start(cls, spec: GrammarSpec, matcher: LLMatcher) -> "GrammarState":
-        return cls(spec, matcher.deep_copy(), spec.reasoning)
+    def detached(self) -> "GrammarState":
+        """An equal state. This one does not keep alive the states that follow from that."""
+        matcher = self._matcher.deep_copy()
+        return GrammarState(self.spec, matcher, self._reasoning, self._openers, self._last_token)
 
     @property
     def mask(self) -> int:
@@ -42,6 +54,11 @@ class GrammarState:
         if self._mask is None:
             self._mask = self._compute_mask()
         return self._mask
+
+    @property
+    def closers(self) -> int:
+        """Allowed tokens that must gain nothing from the mask. See `openers.py`."""
+        return self._closers if self.mask else 0
 
     @property
     def error(self) -> str | None:
@@ -71,7 +88,7 @@ class GrammarState:
                 matcher = matcher.deep_copy()
                 matcher.consume_token(token)
             reasoning = reasoning.after(token) if reasoning else None
-            self._next[token] = GrammarState(self.spec, matcher, reasoning)
+            self._next[token] = GrammarState(self.spec, matcher, reasoning, self._openers, token)
         return self._next[token]
 
     def after_all(self, tokens: Iterable[int]) -> "GrammarState":
@@ -86,6 +103,8 @@ class GrammarState:
         mask = int.from_bytes(self._matcher.compute_bitmask(), "little") & everything
         if self._matcher.is_error():
             return 0  # llguidance makes it look finished, with an EOS-only mask
+        if self._openers:
+            mask, self._closers = self._openers.after(self._last_token, mask)
         if reasoning:
             mask |= 1 << reasoning.start
         return mask & ~eos if spec.ignore_eos and mask & ~eos else mask

@@ -133,13 +133,13 @@ def test_jumps_and_any_grafted_tree_give_what_masked_decoding_gives(
     def model(state, tokens):
         return random.Random(f"{seed} {tokens}").choice(allowed(state))
 
-    expected, state = [], grammars.start(schema)
+    expected, state = [], grammars.start(schema, is_fixed_json=True)
     while grammars.eos not in expected:
         expected.append(model(state, expected))
         state = state.after(expected[-1])
     jsonschema.validate(json.loads(grammars.text(expected)), schema)
 
-    tokens, start, guess = [], grammars.start(schema), random.Random(seed)
+    tokens, start, guess = [], grammars.start(schema, is_fixed_json=True), random.Random(seed)
     planner, limits = grammars.planner(max_jump_tokens), TreeLimits(width, width, width // 2 + 1)
     while grammars.eos not in tokens:
         root = start.after_all(tokens)

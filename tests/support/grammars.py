@@ -4,7 +4,7 @@ from hypothesis import strategies as st
 
 from common.grammar.compiler import GrammarCompiler
 from common.grammar.constraint import Constraint, translate
-from common.grammar.state import GrammarSpec, GrammarState
+from common.grammar.state import GrammarSpec
 from orchestrator.planner import Planner
 from orchestrator.spelling import Spelling
 
@@ -51,7 +51,7 @@ class Grammars:
         kind = "regex" if isinstance(value, str) else "json_schema"
         source = translate(Constraint(kind, kind, value))
         spec = GrammarSpec(source, len(self.tokenizer), (self.eos,), **options)
-        return GrammarState.start(spec, self.compiler.compile(source))
+        return self.compiler.start(spec)
 
     def planner(self, max_jump_tokens=64):
         return Planner(self.compiler.tokenizer, self.spell, max_jump_tokens)

@@ -48,6 +48,7 @@ class Rule:
     """A grammar state: after a 0 comes a 1, and a 2 is not followed by a 1."""
 
     spec = SimpleNamespace(eos_tokens=())
+    closers = 0
 
     def __init__(self, last=None):
         self.mask = {0: 0b010, 2: 0b101}.get(last, 0b111)

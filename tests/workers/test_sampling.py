@@ -111,6 +111,13 @@ def test_each_row_is_penalised_by_its_own_ancestors_after_the_bias(sign):
         torch.testing.assert_close(processed[row], expected)
 
 
+def test_a_closing_bracket_gains_nothing_from_what_the_mask_removes():
+    logits = torch.tensor([[0.9, 0.06, 0.03, 0.01]] * 2).log()  # a newline, `]` and two items
+    rows = Rows([0], 1, [[], []], masks=[0b1110] * 2, closers=[0b0010, 0])
+    expected = torch.tensor([[0, 0.06, 0.705, 0.235], [0, 0.6, 0.3, 0.1]])
+    torch.testing.assert_close(process(logits, rows, Sampling(4)).softmax(1), expected)
+
+
 def test_a_mask_that_allows_only_the_end_overrides_min_tokens():
     rows = Rows([0], 1, [[], []], masks=[0b110, 0b100])
     processed = process(torch.zeros(2, 3), rows, Sampling(3, min_tokens=9, end_tokens=(2,)))

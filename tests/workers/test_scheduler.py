@@ -174,7 +174,7 @@ def compiler(tiny):
 
 def test_a_grammar_that_is_slow_to_compile_holds_nobody_up(tiny, compiler):
     may_finish = threading.Event()
-    target = Harness(tiny, compile_grammar=lambda s: may_finish.wait(60) and compiler.compile(s))
+    target = Harness(tiny, compile_grammar=lambda s: may_finish.wait(60) and compiler.start(s))
     target.scheduler.receive(constrained(verify("slow", [5]), "[0-9]"))
     target.scheduler.receive(verify("plain", [5]))
     target.scheduler.step()
@@ -184,7 +184,7 @@ def test_a_grammar_that_is_slow_to_compile_holds_nobody_up(tiny, compiler):
 
 
 def test_the_drafter_drafts_under_the_mask_and_steps_over_forced_text(tiny, compiler):
-    drafter = Harness(tiny, Drafter, compile_grammar=compiler.compile)
+    drafter = Harness(tiny, Drafter, compile_grammar=compiler.start)
     (reply,) = drafter.ask(constrained(draft("a", [5]), "[01]:::[01]", jump=True))
     paths = [reply.tree.spell(node) for node in range(len(reply.tree))]
     texts = models.tokenizer_of(tiny).batch_decode(paths, skip_special_tokens=True)

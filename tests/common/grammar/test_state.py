@@ -40,18 +40,18 @@ def test_a_failed_matcher_does_not_look_finished(grammars):
     assert state.error
 
 
-def test_a_special_token_in_a_constant_never_ends_as_if_it_were_done(grammars):
+def test_a_constant_that_spells_a_special_token_does_not_leave_a_finished_grammar(grammars):
     """On llguidance's own reading of the tokenizer, this compiles and then fails."""
     from llguidance.hf import from_tokenizer
 
     source = LLMatcher.grammar_from_json_schema({"const": "a<|im_end|>b"})
     matcher = LLMatcher(from_tokenizer(grammars.tokenizer), source, log_level=0)
-    state, tokens = GrammarState.start(GrammarSpec(source, 300, (grammars.eos,)), matcher), []
+    state, tokens = GrammarState(GrammarSpec(source, 300, (grammars.eos,)), matcher.deep_copy()), []
     while state.mask and len(tokens) < 30:
         tokens.append(allowed(state)[0])
         state = state.after(tokens[-1])
     assert state.error
-    assert matcher.get_error() == ""  # the state worked on copies
+    assert state.forced is None
 
 
 def test_only_the_spelling_in_the_mask_is_allowed(grammars):
@@ -103,3 +103,17 @@ def test_a_prompt_may_open_or_close_the_block(prompt, expected):
     block = Reasoning(ord("<"), ord(">"))
     found = block.after_prompt(list(prompt.encode()), [ord("$")], lambda token: bytes([token]))
     assert expected == ("past" if found is None else "open" if found.is_open else "may open")
+
+
+def test_after_an_opening_bracket_closers_are_marked_and_every_value_stays_reachable():
+    smol = Grammars(models.tokenizer_of("HuggingFaceTB/SmolLM2-135M-Instruct"))
+    (bare,), (closer,), (quote,) = map(smol.encode, '[]"')
+    start = smol.start({"type": "array", "items": {"type": "string"}}, is_fixed_json=True)
+    assert allowed(start.after(bare)) == sorted([closer, quote])
+    assert start.after(bare).closers == 1 << closer
+    assert start.after_all([bare, quote, bare]).closers == 0  # inside a string
+    for text in ("[]", '["a[]", "[", ""]', "[1, [], [[2]], {}]", '[{"a": []}, {"b": [{}]}]'):
+        state = smol.start({"type": "array"}, is_fixed_json=True)
+        for token in [*smol.encode(text), smol.eos]:
+            assert state.allows(token), text
+            state = state.after(token)
