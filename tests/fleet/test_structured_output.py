@@ -104,6 +104,12 @@ def test_whitespace_cannot_run_on(fleet, style):
     value_of(fleet, record(ok={"type": "boolean"}), logit_bias=bias, json_whitespace=style)
 
 
+def test_either_eos_ends_free_text(fleet):
+    for eos in (models.EOS, OTHER_EOS):
+        result = fleet.both(**ASK, min_tokens=2, logit_bias={str(eos): 100})
+        assert (result["token_ids"][2:], result["finish_reason"]) == ([eos], "stop")
+
+
 def test_neither_eos_can_cut_an_object_short(fleet):
     value_of(fleet, CITY, logit_bias={str(models.EOS): 100, str(OTHER_EOS): 100})
     for eos in (models.EOS, OTHER_EOS):

@@ -44,10 +44,6 @@ def run(engine, sequences):
     return engine.run([Chunk(sequence, sequence.num_uncached) for sequence in sequences])
 
 
-def spelt(tree, node):
-    return [tree.tokens[step] for step in tree.path(node)]
-
-
 def assert_stock(folder, logits, tokens):
     torch.testing.assert_close(logits, models.stock_logits(folder, tokens), atol=2e-4, rtol=0)
 
@@ -66,8 +62,8 @@ def test_tree_logits_equal_each_path_run_alone(loaded, requests, data):
         for sequence, logits in zip(sequences, run(engine, sequences), strict=True):
             tree = sequence.tree
             for node, row in zip(range(ROOT, len(tree)), logits, strict=True):
-                assert_stock(folder, row, sequence.tokens + spelt(tree, node))
-            accepted = spelt(tree, data.draw(st.integers(ROOT, len(tree) - 1)))
+                assert_stock(folder, row, sequence.tokens + tree.spell(node))
+            accepted = tree.spell(data.draw(st.integers(ROOT, len(tree) - 1)))
             sequence.commit(len(sequence.tokens), [*accepted, data.draw(TOKENS)])
             assert sequence.num_uncached == 1
     for sequence in sequences:
@@ -83,7 +79,7 @@ def test_a_tree_can_be_run_a_level_at_a_time(loaded):
     for _ in range(3):
         level = [sequence.tree.add(parent, token) for parent in level[-2:] for token in (30, 31)]
         for node, row in zip(level, run(engine, [sequence])[0], strict=True):
-            assert_stock(folder, row, sequence.tokens + spelt(sequence.tree, node))
+            assert_stock(folder, row, sequence.tokens + sequence.tree.spell(node))
     sequence.evict()
 
 
@@ -103,6 +99,41 @@ def test_a_prefill_in_chunks_on_scattered_pages_equals_one_pass(loaded):
     assert_stock(folder, outputs[-1][0], sequence.tokens)
     for page in [*pages, sequence.pages]:
         engine.cache.free(page)
+
+
+@pytest.mark.parametrize("length", [7, 8, 9, 30])
+def test_prompts_around_the_length_of_a_sliding_window(loaded, length):
+    folder, engine = loaded
+    sequence = Sequence(engine.cache)
+    sequence.commit(0, list(range(10, 10 + length)))
+    sequence.tree = tree = TokenTree([5, 6, 7, 8, 9], [ROOT, ROOT, 0, 1, 3], [0.0] * 5, [False] * 5)
+    for node, row in zip(range(ROOT, 5), run(engine, [sequence])[0], strict=True):
+        assert_stock(folder, row, sequence.tokens + tree.spell(node))
+    sequence.evict()
+
+
+ORIGINAL = {"original_max_position_embeddings": 32}
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize(
+    "rope",
+    [
+        {"rope_type": "linear"},
+        {"rope_type": "dynamic"},
+        {"rope_type": "yarn"} | ORIGINAL,
+        {"rope_type": "llama3", "low_freq_factor": 1.0, "high_freq_factor": 4.0} | ORIGINAL,
+    ],
+    ids=lambda rope: rope["rope_type"],
+)
+def test_scaled_rope_does_not_depend_on_a_longer_neighbour(tmp_path, rope, fused):
+    model = models.random_model(rope_parameters=rope | {"factor": 4.0, "rope_theta": 1e4})
+    engine = models.load(folder := models.save(model, tmp_path), fused, kernel="portable")
+    sequences = [Sequence(engine.cache), Sequence(engine.cache)]
+    for sequence, length in zip(sequences, (9, engine.max_context), strict=True):
+        sequence.commit(0, list(range(10, 10 + length)))
+    for sequence, logits in zip(sequences, run(engine, sequences), strict=True):
+        assert_stock(folder, logits[0], sequence.tokens)
 
 
 def test_a_context_that_is_sent_again_or_changed_keeps_only_what_still_holds(tiny):

@@ -89,7 +89,10 @@ def test_the_cache_keeps_to_its_budget_and_limits_the_context(tiny):
 def test_longrope_is_held_to_its_original_context(tmp_path):
     rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
     model = models.random_model("phi3", original_max_position_embeddings=32, rope_parameters=rope)
-    assert models.load(models.save(model, tmp_path)).max_context == 32
+    engine = models.load(folder := models.save(model, tmp_path))
+    assert engine.max_context == 32
+    expected = models.stock_logits(folder, PROMPT)
+    torch.testing.assert_close(logits_of(engine), expected, atol=1e-4, rtol=0)
 
 
 def test_the_fingerprint_tells_weights_and_dtypes_apart(tiny, useless):
