@@ -22,8 +22,9 @@ class Draft:
 
 
 class Drafting:
-    def __init__(self, fleet: Fleet, key: str, state: RequestState) -> None:
+    def __init__(self, fleet: Fleet, key: str, state: RequestState, traceparent: str) -> None:
         self._fleet, self._key, self._state = fleet, key, state
+        self._traceparent = traceparent
         self._route: Route | None = None
         self._rest = DrafterRest()
         self._lookup = Lookup()
@@ -72,9 +73,9 @@ class Drafting:
             self._rest.record(hit=hit)
         self._growth, self._drafter_answered = None, False
 
-    def close(self, traceparent: str) -> None:
+    def close(self) -> None:
         if self._route:
-            self._route.close(traceparent)
+            self._route.close(self._traceparent)
 
     def _idle_route(self) -> Route | None:
         """A drafter that has missed its deadline gets no more jobs until it answers."""
@@ -82,7 +83,7 @@ class Drafting:
         if route := self._route:
             if route.worker.alive and room_needed <= route.worker.member.max_context:
                 return None if route.unanswered else route
-            route.close("")
+            self.close()
         worker = self._fleet.router.choose("draft", room_needed)
         self._route = (
             Route(self._fleet.exchange, worker, self._key, self._state) if worker else None

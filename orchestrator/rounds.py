@@ -43,7 +43,7 @@ class Rounds:
         self._fleet, self._key, self._state, self._jumps = fleet, key, state, jumps
         self._fingerprint, self._span = fingerprint, span
         self._traceparent = traceparent_of(span)
-        self._drafting = Drafting(fleet, key, state)
+        self._drafting = Drafting(fleet, key, state, self._traceparent)
         self._target: Route | None = None
         self._number = 0
 
@@ -64,7 +64,7 @@ class Rounds:
             await self._compute(partial(self._commit, draft.tree, verdict))
 
     def close(self) -> None:
-        self._drafting.close(self._traceparent)
+        self._drafting.close()
         if self._target:
             self._target.close(self._traceparent)
 

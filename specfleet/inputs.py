@@ -7,6 +7,8 @@ from typing import Any
 
 from common.errors import FatalError, first_line
 
+_WRAPPER = {"schema", "name", "description", "strict"}
+
 
 def read_text(file: Path | None) -> str:
     """None is standard input."""
@@ -38,6 +40,3 @@ def read_response_format(file: Path) -> dict[str, Any]:
     if isinstance(value, dict) and {"schema"} <= value.keys() <= _WRAPPER:
         return {"type": "json_schema", "json_schema": value}
     return {"type": "json_schema", "json_schema": {"schema": value}}
-
-
-_WRAPPER = {"schema", "name", "description", "strict"}

@@ -125,6 +125,11 @@ def test_respell_joins_the_sampled_token_to_the_forced_text(smol):
     assert (len(tree), skips) == (0, {"respelling": 1})
 
 
+def test_respell_joins_a_space_to_its_word_in_either_kind_of_tokenizer(grammars):
+    state, (space,) = grammars.start("1|( b0[12])"), grammars.encode(" ")
+    assert grammars.planner().respell(state, [], space, 9) == grammars.encode(" b0")
+
+
 @settings(max_examples=40)
 @given(SCHEMAS, st.integers(), st.integers(1, 12), st.integers(1, 12))
 def test_jumps_and_any_grafted_tree_give_what_masked_decoding_gives(
