@@ -7,7 +7,6 @@ import itertools
 import math
 import random
 from collections import Counter
-from concurrent.futures import Future
 from types import SimpleNamespace
 
 import pytest
@@ -72,7 +71,7 @@ class Tokens:
 
 
 def run(role, table, job, setup, state):
-    context = Context(setup, Tokens(), Future())
+    context = Context(setup, Tokens(), None)
     context.tokens, context.grammar = list(job.tokens), state
     task, num_run, reply = role.begin(job, context, None), ROOT, None
     while reply is None:
