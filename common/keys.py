@@ -14,6 +14,10 @@ class Keys:
         return f"{self.namespace}:requests"
 
     @property
+    def batch(self) -> str:
+        return f"{self.namespace}:requests:batch"
+
+    @property
     def cancel(self) -> str:
         return f"{self.namespace}:cancel"
 
@@ -34,6 +38,12 @@ class Keys:
 
     def inbox(self, name: str) -> str:
         return f"{self.namespace}:inbox:{name}"
+
+    def replies(self, name: str) -> str:
+        return f"{self.namespace}:replies:{name}"
+
+    def deaths(self, entry_id: str) -> str:
+        return f"{self.namespace}:deaths:{entry_id}"
 
     def results(self, request_id: str) -> str:
         return f"{self.namespace}:results:{request_id}"

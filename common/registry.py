@@ -15,7 +15,6 @@ from common.model_card import ModelIdentity
 from common.streams import Streams
 
 HEARTBEAT_S = 1.0
-MEMBER_TTL_S = 6
 
 Role = Literal["orchestrator", "draft", "target"]
 
@@ -79,11 +78,13 @@ class Registry:
         self._redis = streams.redis
         self._keys = streams.keys
 
-    async def announce(self, member: Member) -> None:
-        pipeline = self._redis.pipeline()
-        pipeline.set(self._keys.member(member.name), member.model_dump_json(), ex=MEMBER_TTL_S)
+    async def announce(self, member: Member, ttl_s: float) -> None:
+        pipeline, ttl_ms = self._redis.pipeline(), round(1000 * ttl_s)
+        pipeline.set(self._keys.member(member.name), member.model_dump_json(), px=ttl_ms)
         pipeline.sadd(self._keys.members, member.name)
-        pipeline.expire(self._keys.members, MEMBER_TTL_S)
+        # The set lasts as long as its longest-lived member.
+        pipeline.pexpire(self._keys.members, ttl_ms, nx=True)
+        pipeline.pexpire(self._keys.members, ttl_ms, gt=True)
         await pipeline.execute()
 
     async def leave(self, name: str) -> None:

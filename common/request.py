@@ -24,7 +24,7 @@ MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 
 # Parts of the protocol that are not built. They are refused by name, never ignored.
-UNSUPPORTED_FIELDS = ("tools", "tool_choice", "parallel_tool_calls", "timeout_s", "reply_to")
+UNSUPPORTED_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
 _UNSUPPORTED_IN_MESSAGES = ("tool_calls", "tool_call_id")
 _TEXT_CONSTRAINTS: Final = ("regex", "choice", "grammar")
 
@@ -111,6 +111,9 @@ class Request(_Strict):
 
     id: str | None = None
     model: str | None = None
+    timeout_s: float | None = Field(None, gt=0, le=10**9)
+    reply_to: str | None = Field(None, pattern=f"^{_ID.pattern}$")
+    cache_salt: str = Field("", max_length=256)
     traceparent: str | None = None
     metadata: JsonValue = None
 

@@ -13,6 +13,7 @@ class Setup:
     grammar: GrammarSpec | None = None
     jump: bool = False  # drafting steps over forced text
     lookup: bool = False
+    cache_salt: str = ""  # requests share cached prefixes only under the same salt
 
     @property
     def kind(self) -> tuple[bool, ...]:

@@ -34,9 +34,12 @@ class _Section(BaseModel):
 
 class OrchestratorSettings(_Section):
     max_running: int = Field(64, ge=1)
+    max_backlog: int = Field(1024, ge=1)
+    lease_s: float = Field(10.0, ge=0.2, le=3600)
     max_tree_nodes: int = Field(23, ge=0, le=MAX_NODES)
     max_jump_tokens: int = Field(64, ge=1, le=4096)
     lookup: bool = True
+    draft_ahead: Literal["auto", "always", "never"] = "auto"
     draft_timeout_s: float = Field(2.0, gt=0)
 
 
@@ -45,11 +48,12 @@ class WorkerSettings(_Section):
     revision: Name | None = None
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    kernel: Literal["auto", "int8", "fp16", "onednn", "portable"] = "auto"
+    kernel: Literal["auto", "native", "int8", "fp16", "onednn", "portable"] = "auto"
     threads: int | None = Field(None, ge=1, le=1024)
     kv_cache_gb: float | None = Field(None, gt=0)
     max_context: int | None = Field(None, ge=2)
     prefill_chunk: int = Field(256, ge=1)
+    prefix_cache: float = Field(0.4, ge=0, le=1)
 
     @field_validator("device")
     @classmethod
@@ -66,10 +70,15 @@ class DraftSettings(WorkerSettings):
 
 class TargetSettings(WorkerSettings):
     model_name: Name = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    kernel: Literal["auto", "fp16", "onednn", "portable"] = "auto"
+    kernel: Literal["auto", "native", "fp16", "onednn", "portable"] = "auto"
     served_model_name: Name | None = None
     chat_template: Name | None = None
     tree_rows: int | None = Field(None, ge=1)
+
+
+class GatewaySettings(_Section):
+    host: Name = "127.0.0.1"
+    port: int = Field(8000, ge=0, le=65535)
 
 
 class Settings(BaseSettings):
@@ -84,13 +93,18 @@ class Settings(BaseSettings):
     )
 
     redis_url: str | None = Field(None, repr=False)
+    api_key: Name | None = Field(None, repr=False)
     namespace: str = Field("specfleet", pattern=r"^[A-Za-z0-9_.:{}-]{1,128}$")
     result_ttl_s: int = Field(3600, ge=1, le=10**9)
+    member_ttl_s: float = Field(6.0, ge=0.5, le=3600)
+    drain_s: float = Field(20.0, ge=0, le=3600)
+    data_dir: Path | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["console", "json"] = "console"
     orchestrator: OrchestratorSettings = Field(default_factory=OrchestratorSettings)
     draft: DraftSettings = Field(default_factory=DraftSettings)
     target: TargetSettings = Field(default_factory=TargetSettings)
+    gateway: GatewaySettings = Field(default_factory=GatewaySettings)
 
     @field_validator("redis_url")
     @classmethod

@@ -84,7 +84,12 @@ class Admission:
             request,
             prompt,
             Setup(
-                len(prompt), sampling, spec, request.jump_forward != "off", self._settings.lookup
+                len(prompt),
+                sampling,
+                spec,
+                jump=request.jump_forward != "off",
+                lookup=self._settings.lookup,
+                cache_salt=request.cache_salt,
             ),
             max_tokens=fit_max_tokens(request, len(prompt), max_context),
             stop_tokens=frozenset(request.stop_token_ids if goes_past_eos else sampling.end_tokens),

@@ -12,7 +12,7 @@ from common.entry import MAX_ENTRY_BYTES, MAX_NESTING, read_entry
 from common.errors import RequestError
 from common.grammar.constraint import MAX_GRAMMAR_BYTES
 from common.model_card import ModelCard
-from common.registry import MEMBER_TTL_S, Member, Registry, check_fit, new_name
+from common.registry import Member, Registry, check_fit, new_name
 from common.request import MAX_STOP_LENGTH, MAX_STOP_STRINGS
 from common.settings import Settings
 from common.streams import Entry, Streams, persist
@@ -112,7 +112,7 @@ class Orchestrator:
 
     async def _tick(self) -> None:
         await self._find_workers()
-        await self._registry.announce(self._describe())
+        await self._registry.announce(self._describe(), self._settings.member_ttl_s)
         await self._publish_fleet()
         await self._cancels.trim()
 
@@ -136,7 +136,7 @@ class Orchestrator:
                 "stop_length": MAX_STOP_LENGTH,
             },
         }
-        await redis.set(keys.fleet, json.dumps(fleet), ex=MEMBER_TTL_S)
+        await redis.set(keys.fleet, json.dumps(fleet), px=round(1000 * self._settings.member_ttl_s))
 
     def _describe(self) -> Member:
         model = self._admission.card.identity

@@ -28,6 +28,12 @@ class Stats:
     jumps: int = 0
     rolled_back_tokens: int = 0
     grafting_rounds: int = 0
+    cached_tokens: int = 0  # of the prompt, that the target found in its prefix cache
+    # The rounds after the first, which reads the prompt, and where their time went.
+    timed_rounds: int = 0
+    draft_ms: float = 0.0  # waiting for trees
+    verify_ms: float = 0.0  # waiting for verdicts
+    pass_ms: float = 0.0  # the part of that in the target's passes
     skips: dict[str, int] = field(default_factory=dict)
 
     def skip(self, reasons: Mapping[Any, int]) -> None:

@@ -33,6 +33,8 @@ TARGET_MODEL: Flags = {
 ORCHESTRATOR: Flags = TARGET_MODEL | {
     "result_ttl_s": ("--result-ttl-s", "How long a finished result is kept."),
     "orchestrator.max_running": ("--max-running", "Requests served at once; others wait."),
+    "orchestrator.max_backlog": ("--max-backlog", "Queued requests before new ones are refused."),
+    "orchestrator.draft_ahead": ("--draft-ahead", "auto, always or never."),
     "orchestrator.max_tree_nodes": ("--max-tree-nodes", "The largest tree to verify."),
     "orchestrator.max_jump_tokens": ("--max-jump-tokens", "The most tokens in one jump."),
     "orchestrator.lookup": ("--lookup", "true or false: draft from earlier text."),
@@ -45,7 +47,7 @@ def _worker_flags(role: str, kernels: str) -> Flags:
         f"{role}.revision": (f"--{role}-revision", "A branch, tag or commit on the hub."),
         f"{role}.device": (f"--{role}-device", "auto, cpu, cuda or cuda:N."),
         f"{role}.dtype": (f"--{role}-dtype", "auto, float32, bfloat16 or float16."),
-        f"{role}.kernel": (f"--{role}-kernel", f"auto, {kernels}, onednn or portable."),
+        f"{role}.kernel": (f"--{role}-kernel", f"auto, native, {kernels}, onednn or portable."),
         f"{role}.threads": (f"--{role}-threads", "CPU threads for each worker."),
         f"{role}.kv_cache_gb": (f"--{role}-kv-cache-gb", "Memory for each worker's KV cache."),
     }
@@ -56,6 +58,10 @@ DRAFT: Flags = _worker_flags("draft", "int8, fp16") | {
     "target.model_name": TARGET_MODEL["target.model_name"]
 }
 FLEET: Flags = ORCHESTRATOR | TARGET | DRAFT
+GATEWAY: Flags = {
+    "gateway.host": ("--host", "The address that the gateway listens on."),
+    "gateway.port": ("--port", "The gateway's port."),
+}
 
 
 def with_settings(flags: Flags) -> Callable[[Command], Command]:

@@ -13,14 +13,14 @@ from common.streams import TRANSIENT, connect
 
 @contextmanager
 def heartbeat(settings: Settings, describe: Callable[[], Member]) -> Iterator[None]:
-    stopped = threading.Event()
+    stopped, period_s = threading.Event(), min(HEARTBEAT_S, settings.member_ttl_s / 6)
 
     async def beat() -> None:
         async with connect(settings) as streams:
             registry = Registry(streams)
             while not stopped.is_set():
-                await registry.announce(describe())
-                stopped.wait(HEARTBEAT_S)  # this thread's loop has nothing else to do
+                await registry.announce(describe(), settings.member_ttl_s)
+                stopped.wait(period_s)  # this thread's loop has nothing else to do
             await registry.leave(describe().name)
 
     def run() -> None:
@@ -28,7 +28,7 @@ def heartbeat(settings: Settings, describe: Callable[[], Member]) -> Iterator[No
             # The serving loop meets the same failure, and reports it.
             with suppress(FatalError, *TRANSIENT):
                 asyncio.run(beat())
-            stopped.wait(HEARTBEAT_S / 4)
+            stopped.wait(period_s / 4)
 
     thread = threading.Thread(target=run, name="heartbeat", daemon=True)
     thread.start()
