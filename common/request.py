@@ -3,29 +3,19 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Final, Literal, Self
 
-from pydantic import (
-    BaseModel,
-    ConfigDict,
-    Field,
-    JsonValue,
-    ValidationError,
-    field_validator,
-    model_validator,
-)
-from pydantic_core import ErrorDetails
+from pydantic import Field, JsonValue, ValidationError, field_validator, model_validator
 
-from common.errors import RequestError, cause, did_you_mean, field_path, quote
+from common.chat import MAX_TOOLS, ChatMessage, NamedChoice, Tool
+from common.errors import did_you_mean, quote
 from common.grammar.constraint import Constraint
+from common.strict import Strict, validate
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
 
-# Parts of the protocol that are not built. They are refused by name, never ignored.
-UNSUPPORTED_FIELDS = ("tools", "tool_choice", "parallel_tool_calls")
-_UNSUPPORTED_IN_MESSAGES = ("tool_calls", "tool_call_id")
 _TEXT_CONSTRAINTS: Final = ("regex", "choice", "grammar")
 
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
@@ -40,31 +30,14 @@ def is_valid_id(value: object) -> bool:
     return isinstance(value, str) and bool(_ID.fullmatch(value)) and not _ENTRY_ID.fullmatch(value)
 
 
-class _Strict(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_is_absent(cls, data: object) -> object:
-        if isinstance(data, dict):
-            return {key: value for key, value in data.items() if value is not None}
-        return data
-
-
-class ChatMessage(_Strict):
-    role: Literal["system", "user", "assistant"]
-    content: str
-    name: str | None = None
-
-
-class NamedSchema(_Strict):
+class NamedSchema(Strict):
     body: JsonValue = Field(alias="schema")
     name: str | None = None
     description: str | None = None
     strict: bool | None = None  # a schema is enforced either way
 
 
-class ResponseFormat(_Strict):
+class ResponseFormat(Strict):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -75,11 +48,14 @@ class ResponseFormat(_Strict):
         return self
 
 
-class Request(_Strict):
+class Request(Strict):
     prompt: str | None = None
     messages: list[ChatMessage] | None = Field(None, min_length=1, fail_fast=True)
     prompt_token_ids: list[TokenId] | None = Field(None, min_length=1, fail_fast=True)
-    chat_template_kwargs: dict[str, JsonValue] = {}
+    chat_template_kwargs: dict[str, JsonValue] = Field({})
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
 
     max_tokens: int | None = Field(None, ge=1)
     min_tokens: int = Field(0, ge=0)
@@ -95,7 +71,7 @@ class Request(_Strict):
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     repetition_penalty: float | None = Field(None, ge=0.01, le=100)
-    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = {}
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({})
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
 
@@ -121,6 +97,25 @@ class Request(_Strict):
     @classmethod
     def _one_or_many(cls, stop: object) -> object:
         return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("tools")
+    @classmethod
+    def _named_apart(cls, tools: list[Tool]) -> list[Tool]:
+        names = [tool.function.name for tool in tools]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two are named {quote(repeated)}")
+        return tools
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _mode_or_name(cls, choice: object, check: Callable[[object], object]) -> object:
+        try:
+            return check(choice)
+        except ValidationError:
+            named = '{"type": "function", "function": {"name": ...}}'
+            raise ValueError(
+                f"should be 'none', 'auto', 'required' or {named}, got {quote(choice)}"
+            ) from None
 
     @field_validator("logit_bias")
     @classmethod
@@ -153,8 +148,14 @@ class Request(_Strict):
         if len(given) != 1:
             got = " and ".join(given) or "none"
             raise ValueError(f"give exactly one of {', '.join(inputs)}; got {got}")
-        if self.chat_template_kwargs and self.messages is None:
-            raise ValueError("chat_template_kwargs: applies only to messages")
+        for name in ("chat_template_kwargs", "tools"):
+            if getattr(self, name) and self.messages is None:
+                raise ValueError(f"{name}: applies only to messages")
+        if self.tool_choice not in ("none", "auto") and not self.tools:
+            raise ValueError("tool_choice: needs tools")
+        if isinstance(self.tool_choice, NamedChoice) and not self.callable_tools:
+            name, known = self.tool_choice.function.name, [t.function.name for t in self.tools]
+            raise ValueError(f"tool_choice: no tool is named {name!r}{did_you_mean(name, known)}")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise ValueError(f"min_tokens: should be at most max_tokens ({self.max_tokens})")
         if self.top_logprobs and not self.logprobs:
@@ -164,8 +165,15 @@ class Request(_Strict):
         return self
 
     @property
+    def callable_tools(self) -> list[Tool]:
+        if isinstance(choice := self.tool_choice, NamedChoice):
+            return [tool for tool in self.tools if tool.function.name == choice.function.name]
+        return [] if choice == "none" else self.tools
+
+    @property
     def constraint_field(self) -> str | None:
-        return next(iter(self._constraint_fields()), None)
+        """The field that gives the request a grammar."""
+        return next(iter(self._constraint_fields()), "tools" if self.callable_tools else None)
 
     def constraint(self) -> Constraint | None:
         for kind in _TEXT_CONSTRAINTS:
@@ -184,8 +192,9 @@ class Request(_Strict):
     def digest(self) -> str:
         """Equal for two sendings of one body. Defaults are left out, so new fields keep it."""
         body = self.model_dump(exclude_defaults=True)
-        if self.response_format:  # the order of a schema's properties is part of its meaning
-            body["response_format"] = json.dumps(body["response_format"])
+        # The order of a schema's properties is part of its meaning.
+        for name in body.keys() & {"response_format", "tools"}:
+            body[name] = json.dumps(body[name])
         return digest_of(body)
 
 
@@ -195,33 +204,4 @@ def digest_of(body: Mapping[str, Any]) -> str:
 
 
 def validate_request(body: Mapping[str, Any]) -> Request:
-    try:
-        return Request.model_validate(body)
-    except ValidationError as error:
-        detail = error.errors()[0]
-        too_large = detail["type"] in ("too_long", "string_too_long")
-        raise RequestError(
-            "too_large" if too_large else "invalid_request", _describe(detail)
-        ) from None
-
-
-# By the step before a field's name: the object that holds it, and the names that it reserves.
-_OWNERS: dict[tuple[str | int, ...], tuple[type[BaseModel], tuple[str, ...]]] = {
-    (): (Request, UNSUPPORTED_FIELDS),
-    ("response_format",): (ResponseFormat, ()),
-    ("json_schema",): (NamedSchema, ()),
-}
-
-
-def _describe(detail: ErrorDetails) -> str:
-    path = field_path(detail)
-    if detail["type"] == "extra_forbidden":
-        name = str(detail["loc"][-1])
-        model, unsupported = _OWNERS.get(
-            detail["loc"][-2:-1], (ChatMessage, _UNSUPPORTED_IN_MESSAGES)
-        )
-        known = [field.alias or key for key, field in model.model_fields.items()]
-        if name in unsupported:
-            return f"{path}: unsupported in this release"
-        return f"{path}: unknown field{did_you_mean(name, [*known, *unsupported])}"
-    return f"{path}: {cause(detail)}" if path else cause(detail)
+    return validate(Request, body)

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from common.entry import MAX_ENTRY_BYTES, read_entry
 from common.errors import RequestError
-from common.request import UNSUPPORTED_FIELDS, Request
+from common.request import Request
 
 
 def flat(**fields):
@@ -115,7 +115,7 @@ def test_the_digest_ignores_the_trace_but_not_the_body():
         (as_json(max_tokens=1), ["exactly one", "none"]),
         (as_json(prompt="p", prompt_token_ids=[1]), ["exactly one", "prompt and prompt_token_ids"]),
         (as_json(prompt_token_ids=[1, -1]), ["prompt_token_ids[1]"]),
-        (as_json(messages=[{"role": "user"}]), ["messages[0].content", "required"]),
+        (as_json(messages=[{"role": "user"}]), ["messages[0]", "needs content"]),
         (as_json(messages=[{"role": "user", "content": "", "nme": ""}]), ["nme", "'name'"]),
         (flat(messages="[{"), ["messages", "JSON"]),
         (flat(prompt=b"\xff"), ["prompt", "UTF-8"]),
@@ -130,11 +130,6 @@ def test_the_digest_ignores_the_trace_but_not_the_body():
 def test_a_refusal_names_the_field_and_the_cause(submission, words):
     assert submission.request.code == "invalid_request"
     assert all(word in str(submission.request) for word in words), submission.request
-
-
-@pytest.mark.parametrize("name", UNSUPPORTED_FIELDS)
-def test_a_field_that_is_not_built_is_refused_rather_than_ignored(name):
-    assert str(flat(prompt="p", **{name: "1"}).request) == f"{name}: unsupported in this release"
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,68 @@
+"""Runs the gateway's HTTP server until it is cancelled, and then lets open calls end."""
+
+import asyncio
+import ipaddress
+import math
+import socket
+from contextlib import AbstractContextManager, nullcontext
+
+import structlog
+import uvicorn
+
+from common.errors import FatalError
+from common.settings import Settings
+from common.streams import connect
+from specfleet.gateway.app import create_app
+
+_BACKLOG = 2048
+# Longer than clients keep an idle connection, or one would now and then reuse what we just closed.
+_KEEP_ALIVE_S = 75
+
+log = structlog.get_logger()
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
+        return nullcontext()  # ours cancel `serve`
+
+
+def listen(host: str, port: int) -> socket.socket:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    try:
+        listener = socket.create_server((host, port), family=family, backlog=_BACKLOG)
+    except (OSError, TypeError) as error:
+        cause = str(getattr(error, "strerror", error)).partition(" (")[0]
+        raise FatalError(
+            f"the gateway cannot listen on {host}:{port}: {cause}; choose another --host or --port"
+        ) from None
+    # Connections inherit it. Without it, a small piece can wait 40 ms for the one before.
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def serve(settings: Settings, listener: socket.socket) -> None:
+    async with connect(settings) as streams:
+        config = uvicorn.Config(
+            create_app(streams, settings.api_key),
+            lifespan="off",
+            ws="none",
+            log_config=None,
+            access_log=False,
+            server_header=False,
+            backlog=_BACKLOG,
+            timeout_keep_alive=_KEEP_ALIVE_S,
+            timeout_graceful_shutdown=math.ceil(settings.drain_s),
+        )
+        server = _Server(config)
+        host, port = listener.getsockname()[:2]
+        if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
+            log.warning("anyone who reaches this address can use the fleet; set SPECFLEET_API_KEY")
+        log.info("ready", url=f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+        serving = asyncio.create_task(server.serve([listener]))
+        try:
+            await asyncio.shield(serving)
+        finally:
+            server.should_exit = True
+            await serving
+            if cut_off := server.server_state.tasks:  # they are cancelling their requests
+                await asyncio.wait(cut_off)
