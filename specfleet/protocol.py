@@ -1,15 +1,90 @@
-"""The client's side of the Redis protocol: send a request, read its events, cancel it."""
+"""The client's side of the Redis protocol, which every command and client shares."""
 
+import asyncio
 import json
 import os
+import uuid
 from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
-from common.errors import FatalError
+from redis.exceptions import RedisError
+
+from common.errors import FatalError, RequestError
+from common.request import is_valid_id
 from common.streams import Streams, persist
+from specfleet.call import Call, Patience, decode
+from specfleet.multiplex import Multiplexer
+from specfleet.replay import Event
 
-_JSON_FIELDS = ("token_ids", "logprobs", "usage", "stats", "retryable", "seed", "prompt_tokens")
+_GOODBYE_S = 2.0
+
+
+class Session:
+    """Carries any number of requests at once. Make one for each event loop, and share it.
+
+    `patience_s` is how long Redis may be away before a request is `unavailable`; None is for ever.
+    `pause_s` goes between reads, for a reader that wants little load more than prompt tokens.
+    """
+
+    def __init__(
+        self, streams: Streams, *, patience_s: float | None = None, pause_s: float = 0.0
+    ) -> None:
+        self.streams, self._patience_s = streams, patience_s
+        self._multiplexer = Multiplexer(streams, pause_s)
+        self._cancels: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._cancels:
+            await asyncio.wait(self._cancels, timeout=_GOODBYE_S)
+        for task in self._cancels:
+            task.cancel()
+        await self._multiplexer.aclose()
+
+    async def send(
+        self, request: Mapping[str, Any], *, bulk: bool = False, keep: bool = False
+    ) -> Call:
+        """Queues a request. Closing its call early cancels it, unless `keep` is set."""
+        # With an id, an XADD whose reply was lost is safe to send again.
+        body = {**request, "id": uuid.uuid4().hex} if request.get("id") is None else dict(request)
+        request_id = body["id"] if is_valid_id(body["id"]) else ""
+        on_abandon = None if keep else self._cancel_soon
+        call = Call(self.streams, self._multiplexer, self._patience_s, request_id, on_abandon)
+        await call.send(body, bulk=bulk)
+        return call
+
+    async def run(
+        self, request: Mapping[str, Any], *, bulk: bool = False, keep: bool = False
+    ) -> Event:
+        """The request's `done` or `error`."""
+        return await (await self.send(request, bulk=bulk, keep=keep)).last()
+
+    def resume(self, request_id: str) -> Call:
+        """A request that was sent before, from its first event. Closing it cancels nothing."""
+        return Call(self.streams, self._multiplexer, self._patience_s, request_id, None)
+
+    async def cancel(self, request_id: str) -> None:
+        """Raises RequestError if Redis stays away."""
+        await Patience(self._patience_s).repeat(partial(cancel, self.streams, request_id))
+
+    async def fleet(self) -> dict[str, Any] | None:
+        """What the fleet says of itself; None if no orchestrator is up. Raises RedisError."""
+        text = await self.streams.redis.get(self.streams.keys.fleet)
+        return json.loads(text) if text else None
+
+    def _cancel_soon(self, request_id: str) -> None:
+        """In a task of its own, because the caller's may be cancelled at every await."""
+
+        async def try_to_cancel() -> None:
+            with suppress(RequestError, RedisError):
+                await self.cancel(request_id)
+
+        self._cancels.add(task := asyncio.create_task(try_to_cancel()))
+        task.add_done_callback(self._cancels.discard)
 
 
 async def submit(streams: Streams, request: Mapping[str, Any]) -> str:
@@ -31,7 +106,7 @@ async def read_events(streams: Streams, request_id: str) -> AsyncIterator[dict[s
             raise FatalError("Redis has lost the request and its result; send it again")
         for entry in entries:
             cursor, fields = entry.id, entry.text()
-            yield {k: json.loads(v) if k in _JSON_FIELDS else v for k, v in fields.items()}
+            yield decode(entry)
             if fields["type"] in ("done", "error"):
                 return
 

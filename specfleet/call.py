@@ -1,0 +1,256 @@
+"""One request as its client sees it: each event once, whatever becomes of Redis meanwhile."""
+
+import asyncio
+import json
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable
+from contextlib import ExitStack, suppress
+from typing import Any, Self, TypeVar
+
+from redis.exceptions import RedisError
+
+from common.entry import read_entry
+from common.errors import RequestError, first_line, quote
+from common.streams import TRANSIENT, Entry, Streams, _entries
+from specfleet.multiplex import Multiplexer, Watch, position
+from specfleet.replay import Event, Held
+
+_JSON_FIELDS = {
+    *("token_ids", "logprobs", "tool_calls", "usage", "stats"),
+    *("retryable", "seed", "prompt_tokens"),
+}
+_BULK = "batch:"
+# After this much silence a reader looks whether Redis still has its request. The wait doubles.
+_MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 8.0
+
+# Not structlog, which would print to the standard output of a program that imports the client.
+log = logging.getLogger("specfleet")
+T = TypeVar("T")
+
+
+def decode(entry: Entry) -> Event:
+    return {k: json.loads(v) if k in _JSON_FIELDS else v for k, v in entry.text().items()}
+
+
+def error_event(error: RequestError) -> Event:
+    fields = {"code": error.code, "retryable": error.retryable, "message": str(error)}
+    return {"type": "error", **fields}
+
+
+def is_last(event: Event) -> bool:
+    return event["type"] in ("done", "error")
+
+
+class Patience:
+    """Waits out one absence of Redis."""
+
+    _warned_at = -60.0  # shared, so that a thousand requests give one warning
+
+    def __init__(self, limit_s: float | None) -> None:
+        self._limit_s = limit_s
+        self._since: float | None = None
+
+    async def wait(self, cause: Exception) -> None:
+        now = time.monotonic()
+        self._since = self._since or now
+        if self._limit_s is not None and now - self._since >= self._limit_s:
+            raise RequestError("unavailable", f"cannot reach Redis: {first_line(cause)}")
+        if now - Patience._warned_at >= 60:
+            Patience._warned_at = now
+            log.warning("waiting for Redis: %s", first_line(cause))
+        await asyncio.sleep(min(max(now - self._since, 0.05), 1.0))
+
+    async def repeat(self, operation: Callable[[], Awaitable[T]]) -> T:
+        task = asyncio.current_task()
+        num_cancels = task.cancelling() if task else 0
+        while True:
+            try:
+                result = await operation()
+            except TRANSIENT as error:
+                await self.wait(error)
+                continue
+            if task and task.cancelling() > num_cancels:  # see `persist`
+                raise asyncio.CancelledError
+            return result
+
+
+class Call:
+    """Iterates over decoded events. The last is always `done` or `error`, even if Redis fails."""
+
+    def __init__(
+        self,
+        streams: Streams,
+        multiplexer: Multiplexer,
+        patience_s: float | None,
+        request_id: str,
+        on_abandon: Callable[[str], None] | None,
+    ) -> None:
+        self.id = request_id
+        self._streams, self._multiplexer = streams, multiplexer
+        self._patience_s, self._on_abandon = patience_s, on_abandon
+        self._body: dict[str, Any] | None = None  # a resumed call has none
+        self._bulk = False
+        self._sent: str | None = None  # our entry's name: its id, after `batch:` in the bulk lane
+        self._queued = request_id  # the name of the entry being served, as far as we know
+        self._held = Held()
+        self._watch: Watch | None = None
+        self._watching = ExitStack()
+        self._is_over = False
+        self._failure: RequestError | None = None
+
+    async def send(self, body: dict[str, Any], *, bulk: bool) -> None:
+        self._body, self._bulk = body, bulk
+        try:
+            await Patience(self._patience_s).repeat(self._add)
+        except (RequestError, RedisError) as error:
+            self._failure = _as_failure(error)
+        except asyncio.CancelledError:
+            self.close()
+            raise
+
+    async def last(self) -> Event:
+        with self:
+            while not is_last(event := await anext(self)):
+                pass
+        return event
+
+    def close(self) -> None:
+        """Stops reading, and cancels a request that has not ended. It is safe to repeat."""
+        self._unwatch()
+        if not self._is_over and self._on_abandon and self.id:
+            self._on_abandon(self.id)
+        self._is_over = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Event:
+        if self._is_over:
+            raise StopAsyncIteration
+        try:
+            event = await self._next()
+        except (RequestError, RedisError) as error:
+            event = error_event(_as_failure(error))
+            self.close()  # the fleet may still be at work on it
+        if is_last(event):
+            self._is_over = True
+            self._unwatch()
+            if self._body and self._body.get("metadata") is not None:
+                event["metadata"] = self._body["metadata"]  # as a value, not as text
+        return event
+
+    async def _next(self) -> Event:
+        if self._failure:
+            raise self._failure
+        patience, silence_s = Patience(self._patience_s), _MIN_SILENCE_S
+        while not self._is_over:
+            try:
+                self._watch = watch = self._watch or self._watch_from_start()
+                if arrival := await watch.next(silence_s):
+                    if event := self._held.news(await self._accept(watch, *arrival)):
+                        return event
+                elif not self._is_over:
+                    await self._recover(watch)
+                    silence_s = min(2 * silence_s, _MAX_SILENCE_S)
+                patience = Patience(self._patience_s)
+            except TRANSIENT as error:
+                self._unwatch()  # Redis may come back with less than we have read
+                await patience.wait(error)
+        raise StopAsyncIteration
+
+    def _watch_from_start(self) -> Watch:
+        self._held.rewind()
+        names = filter(None, (self.id, self._sent))
+        watch = self._multiplexer.watch(map(self._streams.keys.results, names))
+        return self._watching.enter_context(watch)
+
+    def _unwatch(self) -> None:
+        self._watch = None
+        self._watching.close()
+
+    async def _accept(self, watch: Watch, key: str, entry: Entry) -> Event:
+        """The event; or our refusal, if the event is of another body that has our id."""
+        event, results = decode(entry), self._streams.keys.results
+        if not self._sent or key != results(self.id) or "digest" not in event:
+            return event
+        is_ours = event["entry_id"].removeprefix(_BULK) == self._sent.removeprefix(_BULK)
+        if not is_ours and event["digest"] != read_entry([(b"json", self._encoded())]).digest:
+            # The fleet may be of another release, with other digests, so it has the last word.
+            while await self._is_queued(self._sent):
+                await asyncio.sleep(0.05)
+            if refusal := await self._streams.first(results(self._sent)):
+                return decode(refusal)
+        watch.cursors.pop(results(self._sent), None)
+        return event
+
+    async def _recover(self, watch: Watch) -> None:
+        """Starts the reading again if Redis has lost some of the result, or the whole request."""
+        key = self._streams.keys.results(self.id or self._queued)
+        # In this order, because an entry goes only after its result is there.
+        is_queued = await self._is_queued(self._queued) or (
+            not await self._streams.redis.exists(key) and await self._find_entry()
+        )
+        if newest := await self._streams.redis.xrevrange(key, count=1):
+            if position(os.fsdecode(newest[0][0])) < position(watch.cursors.get(key, "0-0")):
+                self._unwatch()
+        elif is_queued or await self._was_refused():
+            if watch.cursors.get(key, "0-0") != "0-0":
+                self._unwatch()
+        elif self._body is None:
+            gone = f"id: no request {quote(self.id)} is known; its result may have expired"
+            raise RequestError("invalid_request", gone)
+        else:
+            self._unwatch()
+            if self._held.start:  # a new entry would get a new seed, and so another answer
+                self._body = self._body | {"seed": self._held.start["seed"]}
+            await self._add()
+
+    async def _add(self) -> None:
+        keys = self._streams.keys
+        lane, prefix = (keys.batch, _BULK) if self._bulk else (keys.requests, "")
+        entry_id = await self._streams.redis.xadd(lane, {"json": self._encoded()})
+        self._sent = self._queued = prefix + os.fsdecode(entry_id)
+
+    def _encoded(self) -> bytes:
+        # Half a surrogate pair becomes its JSON escape, which the fleet refuses by name.
+        return json.dumps(self._body, ensure_ascii=False).encode(errors="backslashreplace")
+
+    async def _was_refused(self) -> bool:
+        results = self._streams.keys.results
+        return bool(self._sent and await self._streams.redis.exists(results(self._sent)))
+
+    async def _is_queued(self, name: str) -> bool:
+        keys, entry_id = self._streams.keys, name.removeprefix(_BULK)
+        with suppress(ValueError):
+            if len(position(entry_id)) == 2:
+                lane = keys.requests if entry_id == name else keys.batch
+                return bool(await self._streams.redis.xrange(lane, entry_id, entry_id))
+        return False
+
+    async def _find_entry(self) -> bool:
+        """Looks for an earlier sending of our id, which has no result while it waits its turn."""
+        keys, wanted = self._streams.keys, self.id.encode()
+        for lane, prefix in ((keys.requests, ""), (keys.batch, _BULK)):
+            after = "-"
+            while entries := _entries(await self._streams.redis.xrange(lane, after, count=256)):
+                for entry in entries:
+                    is_likely = any(wanted in value for _, value in entry.fields)
+                    if is_likely and read_entry(entry.fields).id == self.id:
+                        self._queued = prefix + entry.id
+                        return True
+                after = f"({entries[-1].id}"
+        return False
+
+
+def _as_failure(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    return RequestError("internal", f"Redis: {first_line(error)}")
