@@ -50,6 +50,9 @@ class Piece:
     tokens: list[int]
     logprobs: list[Logprobs] | None
 
+    def __bool__(self) -> bool:
+        return bool(self.text or self.reasoning or self.tokens)
+
 
 class RequestState:
     def __init__(
