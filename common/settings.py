@@ -101,6 +101,11 @@ class Settings(BaseSettings):
     data_dir: Path | None = None
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["console", "json"] = "console"
+    trace_file: Path | None = None
+    trace_rounds: int = Field(64, ge=0)
+    trace_content: bool = False
+    metrics_host: Name = "127.0.0.1"
+    metrics_port: int | None = Field(None, ge=0, le=65535)
     orchestrator: OrchestratorSettings = Field(default_factory=OrchestratorSettings)
     draft: DraftSettings = Field(default_factory=DraftSettings)
     target: TargetSettings = Field(default_factory=TargetSettings)

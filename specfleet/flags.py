@@ -23,6 +23,11 @@ SHARED: Flags = {
     "log_level": ("--log-level", "debug, info, warning or error."),
     "log_format": ("--log-format", "console or json."),
 }
+TELEMETRY: Flags = {
+    "trace_file": ("--trace-file", "Append spans to this file, for `specfleet trace`."),
+    "metrics_port": ("--metrics-port", "Serve /metrics here, or on the next free port."),
+    "metrics_host": ("--metrics-host", "The address that /metrics is served on."),
+}
 TARGET_MODEL: Flags = {
     "target.model_name": ("--target-model", "A hub name or a folder."),
     "target.revision": ("--target-revision", "A branch, tag or commit on the hub."),
@@ -30,7 +35,9 @@ TARGET_MODEL: Flags = {
     "target.chat_template": ("--chat-template", "A Jinja template, or its file."),
     "target.max_context": ("--max-context", "Serve a shorter context than the model's."),
 }
-ORCHESTRATOR: Flags = TARGET_MODEL | {
+ORCHESTRATOR: Flags = {
+    **TARGET_MODEL,
+    **TELEMETRY,
     "result_ttl_s": ("--result-ttl-s", "How long a finished result is kept."),
     "orchestrator.max_running": ("--max-running", "Requests served at once; others wait."),
     "orchestrator.max_backlog": ("--max-backlog", "Queued requests before new ones are refused."),
@@ -53,14 +60,17 @@ def _worker_flags(role: str, kernels: str) -> Flags:
     }
 
 
-TARGET: Flags = TARGET_MODEL | _worker_flags("target", "fp16")
-DRAFT: Flags = _worker_flags("draft", "int8, fp16") | {
-    "target.model_name": TARGET_MODEL["target.model_name"]
+TARGET: Flags = TARGET_MODEL | _worker_flags("target", "fp16") | TELEMETRY
+DRAFT: Flags = {
+    **_worker_flags("draft", "int8, fp16"),
+    "target.model_name": TARGET_MODEL["target.model_name"],
+    **TELEMETRY,
 }
 FLEET: Flags = ORCHESTRATOR | TARGET | DRAFT
 GATEWAY: Flags = {
     "gateway.host": ("--host", "The address that the gateway listens on."),
     "gateway.port": ("--port", "The gateway's port."),
+    **TELEMETRY,
 }
 
 

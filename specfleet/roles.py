@@ -26,7 +26,7 @@ def run_orchestrator(settings: Settings) -> None:
         async with connect(settings) as streams:
             await Orchestrator(settings, card, streams, tracer).serve()
 
-    with tracing("orchestrator") as tracer:
+    with tracing("orchestrator", settings) as tracer:
         signals.run(serve())
 
 
@@ -38,7 +38,7 @@ def run_worker(role: Literal["draft", "target"], settings: Settings) -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
     from workers.service import load_worker
 
-    with tracing(role) as tracer:
+    with tracing(role, settings) as tracer:
         signals.run(load_worker(role, settings, members).serve(tracer))
 
 
