@@ -7,8 +7,9 @@ from typing import Annotated, Any
 
 from typer import Option
 
+from specfleet.plotting import check_plot
 from specfleet.simulate import options
-from specfleet.simulate.plot import check_plot, write_plot
+from specfleet.simulate.plot import write_plot
 from specfleet.simulate.tables import print_report
 
 

@@ -1,35 +1,13 @@
-"""A simulation's report, as a picture. matplotlib is optional, and imported only for this."""
+"""A simulation's report, as a picture."""
 
-from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from common.errors import FatalError, first_line, quote
+from specfleet.plotting import save_figure
 from specfleet.simulate.results import Exactness, Prediction, Report
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_SUFFIXES = (".png", ".svg", ".pdf")
-
-
-def check_plot(path: Path) -> None:
-    """Fails now if `write_plot` would, and leaves the path as it was."""
-    if path.suffix.lower() not in _SUFFIXES:
-        raise FatalError(f"--plot must end in .png, .svg or .pdf, got {quote(str(path))}")
-    try:
-        is_new = not (path.exists() or path.is_symlink())
-        path.open("ab").close()
-        if is_new:
-            path.unlink()
-    except OSError as error:
-        raise _unwritable(path, error) from error
-    try:
-        import_module("matplotlib")
-    except ImportError as error:
-        raise FatalError(
-            "--plot needs matplotlib: in a clone of specfleet, run pip install '.[plot]'"
-        ) from error
 
 
 def write_plot(report: Report, path: Path) -> None:
@@ -50,15 +28,7 @@ def write_plot(report: Report, path: Path) -> None:
         panel.set_ylim(bottom=0)
         panel.grid(alpha=0.25)
         panel.legend(fontsize="small")
-    try:
-        figure.savefig(path, dpi=130)
-    except OSError as error:
-        raise _unwritable(path, error) from error
-
-
-def _unwritable(path: Path, error: OSError) -> FatalError:
-    cause = error.strerror or first_line(error)
-    return FatalError(f"--plot: cannot write {quote(str(path))}: {cause}")
+    save_figure(figure, path)
 
 
 def _families(report: Report) -> dict[str, list[Prediction]]:

@@ -1,0 +1,1 @@
+"""`specfleet bench`: measures a fleet beside its peers, in one run."""

@@ -1,0 +1,182 @@
+"""Any server of OpenAI's API as a contender."""
+
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from itertools import accumulate, pairwise
+from typing import Any
+from urllib.parse import urlsplit
+
+import httpx
+from pydantic import BaseModel, ValidationError
+
+from common.errors import FatalError, first_line
+from common.streams import without_secrets
+from specfleet.bench.contender import AnswerError
+from specfleet.bench.plan import FLEET_FIELDS, PeerSpec
+from specfleet.bench.record import Sample
+from specfleet.bench.workload import Body
+
+_CONNECT_S = 10
+_SHOWN = 300  # characters of a server's complaint
+
+
+class _Delta(BaseModel):
+    content: str | None = None
+    reasoning_content: str | None = None
+    reasoning: str | None = None
+
+
+class _Choice(BaseModel):
+    text: str | None = None
+    delta: _Delta = _Delta()
+    finish_reason: str | None = None
+
+
+class _PromptDetails(BaseModel):
+    cached_tokens: int | None = None
+
+
+class _Usage(BaseModel):
+    prompt_tokens: int
+    completion_tokens: int
+    prompt_tokens_details: _PromptDetails | None = None
+
+
+class _Timings(BaseModel):
+    """llama.cpp's own addition."""
+
+    draft_n: int = 0
+    draft_n_accepted: int = 0
+
+
+class _Chunk(BaseModel):
+    choices: list[_Choice] | None = None
+    usage: _Usage | None = None
+    timings: _Timings | None = None
+    system_fingerprint: str | None = None
+    error: Any = None
+
+
+class Peer:
+    def __init__(self, spec: PeerSpec, client: httpx.AsyncClient) -> None:
+        self._spec, self._client = spec, client
+        self.settings: dict[str, Any] = {"url": without_secrets(spec.url), "body": spec.body}
+
+    async def find_model(self) -> None:
+        if not (model := self._spec.body.get("model")):
+            response = await self._client.get(f"{self._spec.url}/models", timeout=_CONNECT_S)
+            if response.is_error:
+                raise AnswerError(f"its /models answered HTTP {response.status_code}")
+            try:
+                model = response.json()["data"][0]["id"]
+            except (ValueError, LookupError, TypeError):
+                raise AnswerError("its /models lists no model; name one with --peer-body") from None
+        self.settings["model"] = model
+
+    async def answer(self, body: Body) -> Sample:
+        request = {key: value for key, value in body.items() if key not in FLEET_FIELDS}
+        if "prompt_token_ids" in request:
+            request["prompt"] = request.pop("prompt_token_ids")
+        request |= {"model": self.settings["model"], **self._spec.body}
+        request |= {"stream": True, "stream_options": {"include_usage": True}}
+        route = "chat/completions" if "messages" in request else "completions"
+        try:
+            lines = await self._stream(f"{self._spec.url}/{route}", request)
+        except (httpx.HTTPError, ValueError) as error:
+            raise AnswerError(first_line(error)) from error
+        chunks = [(at, _read_chunk(line)) for at, line in lines]
+        for _, chunk in chunks:
+            if chunk.system_fingerprint:
+                self.settings["system_fingerprint"] = chunk.system_fingerprint
+        return _to_sample(chunks)
+
+    async def _stream(self, url: str, request: Body) -> list[tuple[float, str]]:
+        """Parsing waits until the end, so that it takes no time from the server."""
+        sent_at = time.perf_counter()
+        async with self._client.stream("POST", url, json=request) as response:
+            if not response.is_success:
+                await response.aread()
+                raise AnswerError(f"HTTP {response.status_code}: {response.text[:_SHOWN]}")
+            return [
+                (time.perf_counter() - sent_at, data)
+                async for line in response.aiter_lines()
+                if line.startswith("data:") and (data := line[5:].strip()) not in ("", "[DONE]")
+            ]
+
+
+@asynccontextmanager
+async def open_peer(name: str, spec: PeerSpec) -> AsyncIterator[Peer]:
+    async with httpx.AsyncClient(
+        headers={"Authorization": f"Bearer {spec.api_key}"} if spec.api_key else {},
+        timeout=httpx.Timeout(None, connect=_CONNECT_S),
+        # A server may close an idle connection just as it is taken up again.
+        limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        trust_env=local_port(spec.url) is None,  # a proxy would be timed too
+    ) as client:
+        peer = Peer(spec, client)
+        try:
+            await peer.find_model()
+        except (httpx.HTTPError, AnswerError) as error:
+            where = without_secrets(spec.url)
+            raise FatalError(
+                f"cannot use the peer {name} at {where}: {first_line(error)}"
+            ) from None
+        yield peer
+
+
+def local_port(url: str) -> int | None:
+    parts = urlsplit(url)
+    if parts.hostname not in ("localhost", "127.0.0.1", "::1"):
+        return None
+    return parts.port or (443 if parts.scheme == "https" else 80)
+
+
+def share_tokens(lengths: list[int], num_tokens: int) -> list[int]:
+    """How many tokens chunks of these lengths held: one each, and the rest by length."""
+    if num_tokens <= len(lengths):
+        return [1] * num_tokens + [0] * (len(lengths) - num_tokens)
+    weights = lengths if any(lengths) else [1] * len(lengths)
+    num_spare, total = num_tokens - len(lengths), sum(weights)
+    marks = [round(num_spare * mark / total) for mark in accumulate(weights, initial=0)]
+    return [1 + end - start for start, end in pairwise(marks)]
+
+
+def _read_chunk(line: str) -> _Chunk:
+    try:
+        chunk = _Chunk.model_validate_json(line)
+    except ValidationError:
+        raise AnswerError(f"not a chunk of OpenAI's API: {line[:_SHOWN]}") from None
+    if chunk.error:
+        raise AnswerError(str(chunk.error)[:_SHOWN])
+    return chunk
+
+
+def _to_sample(chunks: list[tuple[float, _Chunk]]) -> Sample:
+    sample, lengths, times, finish_reason = Sample(), [], [], None
+    for at, chunk in chunks:
+        for choice in (chunk.choices or [])[:1]:
+            text = choice.text or choice.delta.content or ""
+            length = len(text) + len(choice.delta.reasoning_content or choice.delta.reasoning or "")
+            sample.text += text
+            finish_reason = choice.finish_reason or finish_reason
+            if length or choice.finish_reason:  # the end token has no text
+                lengths.append(length)
+                times.append(at)
+    if not finish_reason:
+        raise AnswerError("its stream ended without a finish_reason")
+    if not (usages := [chunk.usage for _, chunk in chunks if chunk.usage]):
+        raise AnswerError("it sent no usage, though stream_options asked for it")
+    usage = usages[-1]
+    if finish_reason == "length" and len(lengths) > 1 and not lengths[-1]:
+        del lengths[-1], times[-1]
+    counts = share_tokens(lengths, usage.completion_tokens)
+    sample.arrivals = [(at, count) for at, count in zip(times, counts, strict=True) if count]
+    sample.seconds, sample.prompt_tokens = chunks[-1][0], usage.prompt_tokens
+    if details := usage.prompt_tokens_details:
+        sample.stats["cached_tokens"] = details.cached_tokens or 0
+    if timings := chunks[-1][1].timings:
+        sample.stats["target_passes"] = usage.completion_tokens - timings.draft_n_accepted
+        sample.stats["drafted_tokens"] = timings.draft_n
+        sample.stats["accepted_tokens"] = timings.draft_n_accepted
+    return sample

@@ -1,0 +1,112 @@
+"""Times transformers' own `generate`: a JSON line in, a JSON line out, the setup first."""
+
+import json
+import sys
+import time
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.utils import logging as transformers_logging
+
+from common.errors import first_line
+from common.model_card import explain_failure, load_card
+from common.request import validate_request
+from common.settings import DraftSettings, TargetSettings, WorkerSettings
+from orchestrator.prompt import PromptEncoder
+from specfleet.bench.record import Sample
+
+_LOOKUP_TOKENS = 10  # what transformers' documentation suggests
+
+
+class _Stopwatch:
+    """A streamer. It is handed the prompt, and then each pass's tokens."""
+
+    def __init__(self) -> None:
+        self._started_at = time.perf_counter()
+        self.puts: list[tuple[float, int]] = []
+
+    def read(self) -> float:
+        return time.perf_counter() - self._started_at
+
+    def put(self, tokens: torch.Tensor) -> None:
+        self.puts.append((self.read(), tokens.numel()))
+
+    def end(self) -> None:
+        pass
+
+
+class _Models:
+    def __init__(self, setup: dict[str, Any]) -> None:
+        target = TargetSettings(**setup["target"])
+        if target.threads:
+            torch.set_num_threads(target.threads)
+        best = "cuda" if torch.cuda.is_available() else "cpu"
+        self._device = best if target.device == "auto" else target.device
+        self._dtype: str = setup["dtype"]
+        self._card = load_card(target)
+        # Our own encoder, so that both sides read the same tokens.
+        self._encoder = PromptEncoder(self._card, target.chat_template)
+        self._target = self._load(target)
+        drafter = self._load(DraftSettings(**setup["draft"])) if setup["draft"] else None
+        self._modes: dict[str, dict[str, Any]] = {
+            "transformers": {},
+            "transformers-assisted": {"assistant_model": drafter},
+            "transformers-lookup": {"prompt_lookup_num_tokens": _LOOKUP_TOKENS},
+        }
+
+    def describe(self) -> dict[str, Any]:
+        return {"device": self._device, "dtype": self._dtype, "threads": torch.get_num_threads()}
+
+    def generate(self, mode: str, body: dict[str, Any]) -> Sample:
+        stopwatch, request = _Stopwatch(), validate_request(body)
+        prompt = self._encoder.encode(request)
+        inputs = torch.tensor([prompt], device=self._device)
+        output = self._target.generate(
+            inputs,
+            attention_mask=torch.ones_like(inputs),
+            max_new_tokens=request.max_tokens,
+            eos_token_id=None if request.ignore_eos else list(self._card.eos_tokens) or None,
+            do_sample=False,
+            streamer=stopwatch,
+            **self._modes[mode],
+        )
+        tokens = output[0, len(prompt) :].tolist()
+        return Sample(
+            seconds=stopwatch.read(),
+            arrivals=stopwatch.puts[1:],
+            text=self._card.tokenizer.decode(tokens, skip_special_tokens=True),
+            token_ids=tokens,
+            prompt_tokens=len(prompt),
+            stats={"target_passes": len(stopwatch.puts) - 1},
+        )
+
+    def _load(self, settings: WorkerSettings) -> Any:
+        with explain_failure(settings.model_name):
+            model: Any = AutoModelForCausalLM.from_pretrained(
+                settings.model_name,
+                revision=settings.revision or "main",
+                dtype=getattr(torch, self._dtype),
+                trust_remote_code=False,
+            )
+            return model.to(self._device)
+
+
+def main() -> None:
+    replies, sys.stdout = sys.stdout, sys.stderr  # a library's print must not pass for a reply
+    transformers_logging.disable_progress_bar()
+    models = None
+    for line in sys.stdin:
+        try:
+            if models is None:
+                models = _Models(json.loads(line))
+                reply = models.describe()
+            else:
+                reply = models.generate(**json.loads(line)).model_dump()
+        except Exception as error:  # `generate` raises many types
+            reply = {"error": first_line(error)}
+        print(json.dumps(reply), file=replies, flush=True)
+
+
+if __name__ == "__main__":
+    main()
