@@ -19,7 +19,9 @@ from specfleet.bench.plan import FleetMode, Plan
 from specfleet.bench.stock import Stock, start_stock
 from specfleet.launcher import LocalFleet, local_fleet
 from specfleet.private_redis import find_server
+from specfleet.protocol import Session
 
+_PATIENCE_S = 10
 _MEMBER_FIELDS = {"role", "device", "kernel", "fingerprint", "max_context", "kv_tokens"}
 
 
@@ -39,12 +41,12 @@ class Lineup:
             peer = await self._stack.enter_async_context(open_peer(name, spec))
             self._enter(name, peer, peer.settings)
             self._pids[name] = listener_of(local_port(spec.url))
-        fleets: dict[tuple[bool, bool], tuple[Streams, dict[str, Any]]] = {}
+        fleets: dict[tuple[bool, bool], tuple[Session, dict[str, Any]]] = {}
         for name, mode in self._plan.fleet_modes.items():
             if (variant := (mode.drafter, mode.lookup)) not in fleets:
                 fleets[variant] = await self._open_fleet(mode, "" if all(variant) else f" ({name})")
-            streams, described = fleets[variant]
-            self._enter(name, FleetContender(streams, mode.fields), described)
+            session, described = fleets[variant]
+            self._enter(name, FleetContender(session, mode.fields), described)
         if self._plan.stock_modes:
             await self._open_stock()
 
@@ -68,7 +70,7 @@ class Lineup:
     def _enter(self, name: str, contender: Contender, described: dict[str, Any]) -> None:
         self.contenders[name], self.settings_of[name] = contender, described
 
-    async def _open_fleet(self, mode: FleetMode, suffix: str) -> tuple[Streams, dict[str, Any]]:
+    async def _open_fleet(self, mode: FleetMode, suffix: str) -> tuple[Session, dict[str, Any]]:
         settings, described = self._settings, {}
         if not settings.redis_url:
             settings = await self._start_fleet(mode)
@@ -95,7 +97,8 @@ class Lineup:
             is_alone = sum(other.role == member.role for other in local) == 1
             self._pids[(member.role if is_alone else member.name) + suffix] = member.pid
         self._pids["redis" + suffix] = listener_of(local_port(settings.redis_url or ""))
-        return streams, described
+        session = Session(streams, patience_s=_PATIENCE_S)
+        return await self._stack.enter_async_context(session), described
 
     async def _start_fleet(self, mode: FleetMode) -> Settings:
         settings = self._settings

@@ -98,11 +98,13 @@ class Peer:
             if not response.is_success:
                 await response.aread()
                 raise AnswerError(f"HTTP {response.status_code}: {response.text[:_SHOWN]}")
-            return [
-                (time.perf_counter() - sent_at, data)
-                async for line in response.aiter_lines()
-                if line.startswith("data:") and (data := line[5:].strip()) not in ("", "[DONE]")
-            ]
+            lines, rest = [], ""
+            # Not `aiter_lines`, which also ends a line at a U+2028 in the answer.
+            async for text in response.aiter_text():
+                *whole, rest = (rest + text).split("\n")
+                lines += [(time.perf_counter() - sent_at, line) for line in whole]
+        data = [(at, line[5:].strip()) for at, line in lines if line.startswith("data:")]
+        return [(at, line) for at, line in data if line not in ("", "[DONE]")]
 
 
 @asynccontextmanager
