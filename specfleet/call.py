@@ -2,12 +2,11 @@
 
 import asyncio
 import json
-import logging
 import os
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from redis.exceptions import RedisError
 
@@ -15,6 +14,7 @@ from common.entry import read_entry
 from common.errors import RequestError, first_line, quote
 from common.streams import TRANSIENT, Entry, Streams, _entries
 from specfleet.multiplex import Multiplexer, Watch, position
+from specfleet.patience import Patience
 from specfleet.replay import Event, Held
 
 _JSON_FIELDS = {
@@ -23,57 +23,28 @@ _JSON_FIELDS = {
 }
 _BULK = "batch:"
 # After this much silence a reader looks whether Redis still has its request. The wait doubles.
-_MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 8.0
-
-# Not structlog, which would print to the standard output of a program that imports the client.
-log = logging.getLogger("specfleet")
-T = TypeVar("T")
+_MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 4.0
+_TIMEOUT_GRACE_S = 2.0
 
 
 def decode(entry: Entry) -> Event:
     return {k: json.loads(v) if k in _JSON_FIELDS else v for k, v in entry.text().items()}
 
 
-def error_event(error: RequestError) -> Event:
+def encode(request: object) -> bytes:
+    """Half a surrogate pair becomes its JSON escape, which is then refused by name."""
+    return json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+def error_event(error: RequestError | RedisError) -> Event:
+    if isinstance(error, RedisError):
+        error = RequestError("internal", f"Redis: {first_line(error)}")
     fields = {"code": error.code, "retryable": error.retryable, "message": str(error)}
     return {"type": "error", **fields}
 
 
 def is_last(event: Event) -> bool:
     return event["type"] in ("done", "error")
-
-
-class Patience:
-    """Waits out one absence of Redis."""
-
-    _warned_at = -60.0  # shared, so that a thousand requests give one warning
-
-    def __init__(self, limit_s: float | None) -> None:
-        self._limit_s = limit_s
-        self._since: float | None = None
-
-    async def wait(self, cause: Exception) -> None:
-        now = time.monotonic()
-        self._since = self._since or now
-        if self._limit_s is not None and now - self._since >= self._limit_s:
-            raise RequestError("unavailable", f"cannot reach Redis: {first_line(cause)}")
-        if now - Patience._warned_at >= 60:
-            Patience._warned_at = now
-            log.warning("waiting for Redis: %s", first_line(cause))
-        await asyncio.sleep(min(max(now - self._since, 0.05), 1.0))
-
-    async def repeat(self, operation: Callable[[], Awaitable[T]]) -> T:
-        task = asyncio.current_task()
-        num_cancels = task.cancelling() if task else 0
-        while True:
-            try:
-                result = await operation()
-            except TRANSIENT as error:
-                await self.wait(error)
-                continue
-            if task and task.cancelling() > num_cancels:  # see `persist`
-                raise asyncio.CancelledError
-            return result
 
 
 class Call:
@@ -92,20 +63,26 @@ class Call:
         self._patience_s, self._on_abandon = patience_s, on_abandon
         self._body: dict[str, Any] | None = None  # a resumed call has none
         self._bulk = False
+        self._made_at = time.monotonic()
         self._sent: str | None = None  # our entry's name: its id, after `batch:` in the bulk lane
         self._queued = request_id  # the name of the entry being served, as far as we know
+        self._is_original = False  # whether that is our entry
         self._held = Held()
         self._watch: Watch | None = None
         self._watching = ExitStack()
         self._is_over = False
-        self._failure: RequestError | None = None
+        self._failure: RequestError | RedisError | None = None
+
+    @property
+    def start(self) -> Event | None:
+        return self._held.start
 
     async def send(self, body: dict[str, Any], *, bulk: bool) -> None:
         self._body, self._bulk = body, bulk
         try:
             await Patience(self._patience_s).repeat(self._add)
         except (RequestError, RedisError) as error:
-            self._failure = _as_failure(error)
+            self._failure = error
         except asyncio.CancelledError:
             self.close()
             raise
@@ -115,6 +92,12 @@ class Call:
             while not is_last(event := await anext(self)):
                 pass
         return event
+
+    async def forget(self) -> None:
+        """Deletes the ended result, unless a repeat of ours would then be generated again."""
+        with suppress(RedisError):  # it expires anyway
+            if self._is_original or not await self._is_queued(self._sent or ""):
+                await self._streams.redis.delete(self._streams.keys.results(self.id))
 
     def close(self) -> None:
         """Stops reading, and cancels a request that has not ended. It is safe to repeat."""
@@ -138,7 +121,7 @@ class Call:
         try:
             event = await self._next()
         except (RequestError, RedisError) as error:
-            event = error_event(_as_failure(error))
+            event = error_event(error)
             self.close()  # the fleet may still be at work on it
         if is_last(event):
             self._is_over = True
@@ -158,13 +141,22 @@ class Call:
                     if event := self._held.news(await self._accept(watch, *arrival)):
                         return event
                 elif not self._is_over:
+                    self._check_deadline()
                     await self._recover(watch)
                     silence_s = min(2 * silence_s, _MAX_SILENCE_S)
                 patience = Patience(self._patience_s)
             except TRANSIENT as error:
                 self._unwatch()  # Redis may come back with less than we have read
+                self._check_deadline()
                 await patience.wait(error)
         raise StopAsyncIteration
+
+    def _check_deadline(self) -> None:
+        """The fleet ends a late request, but only while there is a fleet."""
+        limit_s = self._body and self._body.get("timeout_s")
+        waited_s = time.monotonic() - self._made_at - _TIMEOUT_GRACE_S
+        if isinstance(limit_s, int | float) and 0 < limit_s < waited_s:
+            raise RequestError("timeout", f"timeout_s: the fleet gave no answer in {limit_s} s")
 
     def _watch_from_start(self) -> Watch:
         self._held.rewind()
@@ -181,8 +173,11 @@ class Call:
         event, results = decode(entry), self._streams.keys.results
         if not self._sent or key != results(self.id) or "digest" not in event:
             return event
-        is_ours = event["entry_id"].removeprefix(_BULK) == self._sent.removeprefix(_BULK)
-        if not is_ours and event["digest"] != read_entry([(b"json", self._encoded())]).digest:
+        self._is_original = event["entry_id"].removeprefix(_BULK) == self._sent.removeprefix(_BULK)
+        if (
+            not self._is_original
+            and event["digest"] != read_entry([(b"json", encode(self._body))]).digest
+        ):
             # The fleet may be of another release, with other digests, so it has the last word.
             while await self._is_queued(self._sent):
                 await asyncio.sleep(0.05)
@@ -216,12 +211,8 @@ class Call:
     async def _add(self) -> None:
         keys = self._streams.keys
         lane, prefix = (keys.batch, _BULK) if self._bulk else (keys.requests, "")
-        entry_id = await self._streams.redis.xadd(lane, {"json": self._encoded()})
+        entry_id = await self._streams.redis.xadd(lane, {"json": encode(self._body)})
         self._sent = self._queued = prefix + os.fsdecode(entry_id)
-
-    def _encoded(self) -> bytes:
-        # Half a surrogate pair becomes its JSON escape, which the fleet refuses by name.
-        return json.dumps(self._body, ensure_ascii=False).encode(errors="backslashreplace")
 
     async def _was_refused(self) -> bool:
         results = self._streams.keys.results
@@ -248,9 +239,3 @@ class Call:
                         return True
                 after = f"({entries[-1].id}"
         return False
-
-
-def _as_failure(error: Exception) -> RequestError:
-    if isinstance(error, RequestError):
-        return error
-    return RequestError("internal", f"Redis: {first_line(error)}")

@@ -1,24 +1,19 @@
 """`specfleet generate`: one answer, streamed to the terminal."""
 
-import asyncio
 import json
 import re
 import sys
 import time
-from contextlib import suppress
 from typing import Any, TextIO
 
 import structlog
-from redis.exceptions import RedisError
 
-from common.entry import read_entry
 from common.errors import FatalError, RequestError
-from common.grammar.constraint import translate
 from common.registry import Registry, is_ready
-from common.request import Request
 from common.settings import Settings
 from common.streams import connect
 from specfleet import protocol
+from specfleet.call import error_event
 from specfleet.launcher import local_fleet
 
 # A model's text must not be able to command the terminal.
@@ -31,9 +26,9 @@ async def generate(
     settings: Settings, request: dict[str, Any], *, num_drafts: int, as_json: bool
 ) -> None:
     # A request that is wrong in itself is refused before any model loads.
-    checked = _check(request)
+    checked = protocol.check(request, compiles=True)
     if isinstance(checked, RequestError):
-        last = {"type": "error", "code": checked.code, "retryable": False, "message": str(checked)}
+        last = error_event(checked)
     elif settings.redis_url:
         last = await _stream(settings, request, quiet=as_json)
     else:
@@ -46,45 +41,29 @@ async def generate(
         raise FatalError(f"{last['message']} ({last['code']})")
 
 
-def _check(request: dict[str, Any]) -> Request | RequestError:
-    checked = read_entry([(b"json", json.dumps(request).encode())]).request
-    if isinstance(checked, Request) and (constraint := checked.constraint()):
-        try:
-            translate(constraint)
-        except RequestError as error:
-            return error
-    return checked
-
-
 async def _stream(settings: Settings, request: dict[str, Any], *, quiet: bool) -> dict[str, Any]:
-    async with connect(settings) as streams:
+    async with connect(settings) as streams, protocol.Session(streams) as session:
         members, wanted = await Registry(streams).members(), settings.target
         served = {member.model.name for member in members if member.role != "draft"}
         if served and "model_name" in wanted.model_fields_set and wanted.model_name not in served:
             log.warning("that fleet has its own model", served=min(served), asked=wanted.model_name)
         if not is_ready(members):
             log.warning("waiting for an orchestrator and a target", namespace=settings.namespace)
-        request_id = await protocol.submit(streams, request)
-        start: dict[str, Any] = {}
         event: dict[str, Any] = {}
         arrivals: list[tuple[float, int]] = []  # when, and how many tokens
         try:
-            async for event in protocol.read_events(streams, request_id):
-                if event["type"] == "start":
-                    start = event
-                elif event["type"] == "tokens":
-                    arrivals.append((time.monotonic(), len(event["token_ids"])))
-                    if not quiet:
-                        _show(event.get("reasoning", ""), sys.stderr)
-                        _show(event["text"], sys.stdout)
+            with await session.send(request) as call:
+                async for event in call:
+                    if event["type"] == "tokens":
+                        arrivals.append((time.monotonic(), len(event["token_ids"])))
+                        if not quiet:
+                            _show(event.get("reasoning", ""), sys.stderr)
+                            _show(event["text"], sys.stdout)
         finally:
-            if event.get("type") not in ("done", "error"):
-                with suppress(RedisError, TimeoutError):
-                    await asyncio.wait_for(protocol.cancel(streams, request_id), 2)
             if arrivals and not quiet:
                 _show("\n", sys.stdout)
-    if event["type"] == "done":
-        _log_summary(start, event, arrivals)
+    if call.start and event["type"] == "done":
+        _log_summary(call.start, event, arrivals)
     return event
 
 

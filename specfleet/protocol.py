@@ -11,14 +11,28 @@ from typing import Any, Self
 
 from redis.exceptions import RedisError
 
+from common.entry import read_entry
 from common.errors import FatalError, RequestError
-from common.request import is_valid_id
+from common.grammar.constraint import translate
+from common.request import Request, is_valid_id
 from common.streams import Streams, persist
-from specfleet.call import Call, Patience, decode
+from specfleet.call import Call, decode, encode
 from specfleet.multiplex import Multiplexer
+from specfleet.patience import Patience
 from specfleet.replay import Event
 
 _GOODBYE_S = 2.0
+
+
+def check(request: Mapping[str, Any], *, compiles: bool = False) -> Request | RequestError:
+    """Makes the fleet's checks that need no model; with `compiles`, those of a constraint too."""
+    checked = read_entry([(b"json", encode(request))]).request
+    if compiles and isinstance(checked, Request) and (constraint := checked.constraint()):
+        try:
+            translate(constraint)
+        except RequestError as error:
+            return error
+    return checked
 
 
 class Session:

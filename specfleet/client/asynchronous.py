@@ -1,0 +1,187 @@
+"""The client for asyncio."""
+
+import asyncio
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import AsyncExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, Self, Unpack
+
+from redis.exceptions import RedisError
+
+from common.errors import FatalError, RequestError
+from common.settings import LOCAL_REDIS_URL, Settings, load_settings
+from common.streams import connect, without_secrets
+from specfleet.call import Call, error_event
+from specfleet.client.fields import Chat, Fields, held_to, make_request
+from specfleet.client.results import FleetError, Model, Piece, Result, from_event, to_model
+from specfleet.patience import Patience
+from specfleet.protocol import Session
+
+_POLL_S = 0.2
+
+
+class AsyncStream:
+    """An answer's pieces. The request is sent on entering it, or at the first read."""
+
+    def __init__(self, request_id: str, start: Callable[[], Awaitable[Call]]) -> None:
+        self.id = request_id
+        self._start = start
+        self._call: Call | None = None
+        self._facts: dict[str, Any] = {"id": request_id}  # of the first and the last event
+
+    async def result(self) -> Result:
+        """Reads on to the end, and gives the whole answer."""
+        async for _ in self:
+            pass
+        if self._facts.get("type") == "error":
+            raise _as_error(self._facts)
+        if self._facts.get("type") != "done":
+            raise RuntimeError("the stream was closed before its end; use resume(id)")
+        return from_event(Result, self._facts)
+
+    async def close(self) -> None:
+        """Stops reading. An unfinished request is cancelled, unless you chose its id."""
+        if self._call:
+            self._call.close()
+
+    async def __aenter__(self) -> Self:
+        await self._open()
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Piece:
+        async for event in await self._open():
+            if event["type"] == "tokens":
+                return from_event(Piece, event)
+            if event["type"] in ("start", "done", "error"):
+                self._facts |= event
+            if event["type"] == "error":
+                raise _as_error(event)
+        raise StopAsyncIteration
+
+    async def _open(self) -> Call:
+        if self._call is None:
+            self._loop = asyncio.get_running_loop()
+            self._call = await self._start()
+        return self._call
+
+    def __del__(self) -> None:
+        """A `break` outside any `with` should not leave the fleet generating."""
+        if self._call:
+            with suppress(RuntimeError):  # the loop is closed
+                self._loop.call_soon_threadsafe(self._call.close)
+
+
+class AsyncClient:
+    """Sends requests to a running fleet. It connects at the first, and carries many at once."""
+
+    def __init__(
+        self,
+        redis_url: str | None = None,
+        *,
+        namespace: str | None = None,
+        connect_timeout_s: float = 10.0,
+    ) -> None:
+        try:
+            self._settings = load_settings({"redis_url": redis_url, "namespace": namespace})
+        except FatalError as error:
+            raise ValueError(str(error).replace(" (from the command line)", "")) from None
+        self._patience_s = connect_timeout_s
+        # A connection belongs to one loop, and a program may call asyncio.run many times.
+        self._links: dict[asyncio.AbstractEventLoop, _Link] = {}
+
+    async def generate(self, chat: Chat = None, /, **fields: Unpack[Fields]) -> Result:
+        """`chat` is a user's message or a list of messages; `prompt=` is raw text."""
+        async with self.stream(chat, **fields) as stream:
+            return await stream.result()
+
+    def stream(self, chat: Chat = None, /, **fields: Unpack[Fields]) -> AsyncStream:
+        request = make_request(chat, fields)
+        if not (is_named := request.get("id") is not None):
+            request["id"] = uuid.uuid4().hex
+        return AsyncStream(request["id"], partial(self._send, request, keep=is_named))
+
+    async def parse(
+        self, model: type[Model], chat: Chat = None, /, **fields: Unpack[Fields]
+    ) -> Model:
+        """An answer that is held to the schema of a pydantic model, as an instance of it."""
+        return to_model(model, await self.generate(chat, **held_to(model, fields)))
+
+    def resume(self, id: str) -> AsyncStream:
+        """A request that is queued, running or still kept, from its first piece."""
+
+        async def start() -> Call:
+            return (await self._session()).resume(id)
+
+        return AsyncStream(id, start)
+
+    async def cancel(self, id: str) -> None:
+        """The request ends with the finish reason `cancelled`. An unknown id does nothing."""
+        with _as_fleet_errors():
+            await (await self._session()).cancel(id)
+
+    async def close(self) -> None:
+        if link := self._links.pop(asyncio.get_running_loop(), None):
+            await link.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _send(self, request: dict[str, Any], *, keep: bool) -> Call:
+        session, deadline = await self._session(), time.monotonic() + self._patience_s
+        with _as_fleet_errors():
+            # With a wrong namespace, the request would wait in silence for ever.
+            while not await Patience(self._patience_s).repeat(session.fleet):
+                if time.monotonic() >= deadline:
+                    url = without_secrets(self._settings.redis_url or LOCAL_REDIS_URL)
+                    where = f"in the namespace {self._settings.namespace!r} at {url}"
+                    raise FatalError(f"no fleet is running {where}; start one with `specfleet up`")
+                await asyncio.sleep(_POLL_S)
+        return await session.send(request, keep=keep)
+
+    async def _session(self) -> Session:
+        if (loop := asyncio.get_running_loop()) not in self._links:
+            for old in [old for old in list(self._links) if old.is_closed()]:
+                self._links.pop(old, None)
+            self._links[loop] = _Link()
+        with _as_fleet_errors():
+            return await self._links[loop].session(self._settings, self._patience_s)
+
+
+class _Link(AsyncExitStack):
+    def __init__(self) -> None:
+        super().__init__()
+        self._session: Session | None = None
+        self._connecting = asyncio.Lock()
+
+    async def session(self, settings: Settings, patience_s: float) -> Session:
+        async with self._connecting:
+            if self._session is None:
+                streams = await self.enter_async_context(connect(settings))
+                session = Session(streams, patience_s=patience_s)
+                self._session = await self.enter_async_context(session)
+        return self._session
+
+
+def _as_error(event: dict[str, Any]) -> FleetError:
+    return FleetError(event["message"], event["code"], event["retryable"])
+
+
+@contextmanager
+def _as_fleet_errors() -> Iterator[None]:
+    try:
+        yield
+    except FatalError as error:
+        raise FleetError(str(error), "unavailable", retryable=True) from None
+    except (RequestError, RedisError) as error:
+        raise _as_error(error_event(error)) from None

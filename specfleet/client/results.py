@@ -1,0 +1,78 @@
+"""What the client gives back: pieces, results and errors."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from common.errors import cause, field_path
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Piece:
+    """Part of an answer. Joined, a stream's pieces equal its result."""
+
+    text: str
+    token_ids: list[int] = field(repr=False)
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] = field(default_factory=list)
+    logprobs: list[dict[str, Any]] = field(default_factory=list, repr=False)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result(Piece):
+    """A whole answer."""
+
+    id: str
+    finish_reason: str
+    usage: dict[str, Any]
+    stats: dict[str, Any] = field(repr=False)
+    seed: int
+    model: str
+    trace_id: str = field(repr=False)
+    metadata: Any = None
+
+
+class FleetError(Exception):
+    """A request was refused or failed, or the fleet is out of reach."""
+
+    def __init__(self, message: str, code: str, retryable: bool) -> None:
+        super().__init__(message, code, retryable)
+        self.message, self.code, self.retryable = message, code, retryable
+
+    def __str__(self) -> str:
+        return f"{self.message} ({self.code})"
+
+
+class ParseError(ValueError):
+    """An answer was cut short, or the model class refused it."""
+
+    def __init__(self, message: str, result: Result) -> None:
+        super().__init__(message, result)
+        self.result = result
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+Output = TypeVar("Output", bound=Piece)
+
+
+def from_event(kind: type[Output], event: dict[str, Any]) -> Output:
+    known = {own.name for own in dataclasses.fields(kind)}
+    return kind(**{name: value for name, value in event.items() if name in known})
+
+
+def to_model(model: type[Model], result: Result) -> Model:
+    try:
+        if result.finish_reason == "stop":
+            return model.model_validate_json(result.text)
+    except ValidationError as error:
+        detail = error.errors()[0]
+        problem = ": ".join(filter(None, (field_path(detail), cause(detail))))
+        raise ParseError(f"the answer is no valid {model.__name__}: {problem}", result) from error
+    hint = "; raise max_tokens, or bound the fields" if result.finish_reason == "length" else ""
+    raise ParseError(f"the answer ended with {result.finish_reason!r}{hint}", result)

@@ -1,0 +1,47 @@
+"""How a client waits for a Redis that is away: for a time, and without printing to stdout."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Awaitable, Callable
+from typing import TypeVar
+
+from common.errors import RequestError, first_line
+from common.streams import TRANSIENT
+
+# Not structlog, which would print to the standard output of a program that imports the client.
+log = logging.getLogger("specfleet")
+T = TypeVar("T")
+
+
+class Patience:
+    """Waits out one absence of Redis."""
+
+    _warned_at = -60.0  # shared, so that a thousand requests give one warning
+
+    def __init__(self, limit_s: float | None) -> None:
+        self._limit_s = limit_s
+        self._since: float | None = None
+
+    async def wait(self, cause: Exception) -> None:
+        now = time.monotonic()
+        self._since = self._since or now
+        if self._limit_s is not None and now - self._since >= self._limit_s:
+            raise RequestError("unavailable", f"cannot reach Redis: {first_line(cause)}")
+        if now - Patience._warned_at >= 60:
+            Patience._warned_at = now
+            log.warning("waiting for Redis: %s", first_line(cause))
+        await asyncio.sleep(min(max(now - self._since, 0.05), 1.0))
+
+    async def repeat(self, operation: Callable[[], Awaitable[T]]) -> T:
+        task = asyncio.current_task()
+        num_cancels = task.cancelling() if task else 0
+        while True:
+            try:
+                result = await operation()
+            except TRANSIENT as error:
+                await self.wait(error)
+                continue
+            if task and task.cancelling() > num_cancels:  # see `persist`
+                raise asyncio.CancelledError
+            return result
