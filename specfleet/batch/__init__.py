@@ -1,0 +1,1 @@
+"""`specfleet batch`: a file of requests in, a file of answers out."""

@@ -1,0 +1,157 @@
+"""A line of the input: what it asks of the fleet, and the record that answers it."""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from common.errors import FatalError, RequestError, quote
+from common.request import digest_of
+from specfleet.batch.records import OPENAI_ID, Record
+from specfleet.call import error_event
+from specfleet.gateway.answers import Answer, error_answer
+from specfleet.gateway.translate import Call, read_call
+from specfleet.inputs import read_json_lines
+from specfleet.protocol import check
+from specfleet.replay import Event
+
+_OPENAI_FIELDS = {"custom_id", "method", "url", "body"}
+
+
+@dataclass
+class Line:
+    """One of our requests. Its `id` is only a label, so it need not be unique or fit a key."""
+
+    number: int
+    value: dict[str, Any] = field(default_factory=dict)
+    problem: str | None = None  # why it could not be read
+    digest: str = ""  # of its value, and of how often that came before
+
+    @cached_property
+    def requests(self) -> list[dict[str, Any]] | RequestError:
+        try:
+            if self.problem:
+                raise _invalid(self.problem)
+            return self._read()
+        except RequestError as error:
+            return error
+
+    def identity(self) -> str:
+        """Output files hold it, so it must stay the same from one release to the next."""
+        return digest_of({**_ordered(self.value), "": self.problem})
+
+    def answer(self, start: Event, dones: list[Event]) -> Record:
+        origin = {"model": start["model"], "seed": start["seed"]}
+        return self._record(dones[0] | origin)
+
+    def refusal(self, error: RequestError) -> Record:
+        event = error_event(error) | {"message": f"line {self.number}: {error}"}
+        if (metadata := self.value.get("metadata")) is not None and _is_writable(metadata):
+            event["metadata"] = metadata
+        return self._record(event)
+
+    def _read(self) -> list[dict[str, Any]]:
+        self._check_label("id")
+        request = self.value | {"id": None}
+        if isinstance(refusal := check(request), RequestError):
+            raise refusal
+        return [request]
+
+    def _record(self, event: Event) -> Record:
+        label = self._label("id")
+        head = {"line": self.number, "id": self.digest if label is None else label}
+        return Record(head | event | {"digest": self.digest})
+
+    def _label(self, name: str) -> str | int | None:
+        label = self.value.get(name)
+        return label if type(label) in (str, int) else None
+
+    def _check_label(self, name: str) -> None:
+        if self._label(name) is None and (label := self.value.get(name)) is not None:
+            raise _invalid(f"{name}: should be text or a whole number, got {quote(label)}")
+
+
+class OpenAILine(Line):
+    def identity(self) -> str:
+        if not isinstance(body := self.value.get("body"), dict):
+            return super().identity()
+        return digest_of(self.value | {"body": digest_of(_ordered(body))})
+
+    def answer(self, start: Event, dones: list[Event]) -> Record:
+        answer = Answer(self._call, self.digest, start["model"], start["fingerprint"])
+        return self._response(200, answer.whole(dones), None)
+
+    def refusal(self, error: RequestError) -> Record:
+        if not isinstance(self.requests, RequestError):
+            error = self._call.reword(error)
+        status, body = error_answer(error)
+        message = f"line {self.number}: {body['error']['message']}"
+        return self._response(status, body, {"code": body["error"]["code"], "message": message})
+
+    @cached_property
+    def _call(self) -> Call:
+        return read_call(self.value.get("url"), self.value.get("body"))
+
+    def _read(self) -> list[dict[str, Any]]:
+        self._check_label("custom_id")
+        if unknown := self.value.keys() - _OPENAI_FIELDS:
+            raise _invalid(f"{min(unknown)[:80]}: unknown field; the request goes in body")
+        if (method := self.value.get("method")) not in (None, "POST", "post"):
+            raise _invalid(f"method: should be POST, got {quote(method)}")
+        return self._call.requests
+
+    def _response(self, status: int, body: object, error: object) -> Record:
+        response = {"status_code": status, "request_id": self.digest, "body": body}
+        head = {"id": OPENAI_ID + self.digest, "custom_id": self._label("custom_id")}
+        return Record(head | {"response": response, "error": error})
+
+
+def read_lines(file: Path | None, shared: Mapping[str, Any]) -> Iterator[Line]:
+    """`shared` holds the fields that flags give to every line."""
+    shared = _without_nulls(shared)
+    if isinstance(refusal := check({"prompt": "", **shared}, compiles=True), RequestError):
+        raise FatalError(str(refusal))
+    for number, value in read_json_lines(file):
+        if isinstance(value, ValueError):
+            yield Line(number, problem=str(value))
+        elif not isinstance(value, dict):
+            example = '{"prompt": "..."}'
+            yield Line(number, problem=f"should be an object like {example}, got {quote(value)}")
+        elif value.keys().isdisjoint(("custom_id", "body")):
+            yield Line(number, *_with_shared(value, shared))
+        elif isinstance(value.get("body"), dict):
+            body, problem = _with_shared(value["body"], shared)
+            yield OpenAILine(number, value | {"body": body}, problem)
+        else:
+            yield OpenAILine(number, value)
+
+
+def _with_shared(body: dict[str, Any], shared: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
+    body = shared | _without_nulls(body)
+    if "response_format" in shared and body["response_format"] != shared["response_format"]:
+        return body, "response_format: the line has its own, and --schema gives another"
+    return body, None
+
+
+def _ordered(body: dict[str, Any]) -> dict[str, Any]:
+    """A digest sorts keys, but the order of a schema's properties is part of its meaning."""
+    schemas = body.keys() & {"response_format", "structured_outputs", "tools"}
+    return body | {name: json.dumps(body[name]) for name in schemas}
+
+
+def _without_nulls(body: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in body.items() if value is not None}
+
+
+def _is_writable(value: object) -> bool:
+    with suppress(ValueError, RecursionError):
+        json.dumps(value, allow_nan=False)
+        return True
+    return False
+
+
+def _invalid(problem: str) -> RequestError:
+    return RequestError("invalid_request", problem)

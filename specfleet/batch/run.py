@@ -1,0 +1,176 @@
+"""Sends the lines that have no answer yet through the bulk lane, and writes the rest in order."""
+
+import asyncio
+import sys
+import uuid
+from collections.abc import Iterator
+from contextlib import AsyncExitStack, suppress
+from itertools import chain
+from typing import Any
+
+from redis.exceptions import RedisError
+
+from common.errors import FatalError, RequestError
+from common.settings import Settings
+from common.streams import connect
+from specfleet.batch.book import Book
+from specfleet.batch.earlier import Earlier
+from specfleet.batch.lines import Line
+from specfleet.batch.output import Output
+from specfleet.batch.progress import Progress
+from specfleet.batch.records import Record
+from specfleet.call import Call
+from specfleet.launcher import local_fleet
+from specfleet.protocol import Session
+from specfleet.replay import Event
+
+_RETRY_DELAYS_S = (0.0, 2.0)
+_PAUSE_S = 0.05  # nobody watches these tokens come
+_TICK_S = 10.0
+
+
+class Batch:
+    def __init__(
+        self, settings: Settings, book: Book, output: Output, *, window: int, drop_stale: bool
+    ) -> None:
+        self._settings, self._book, self._output = settings, book, output
+        self._drop_stale = drop_stale
+        self._lines_out, self._requests_out = asyncio.Semaphore(window), asyncio.Semaphore(window)
+
+    async def run(self, *, num_drafts: int) -> int:
+        """Returns how many lines failed."""
+        target = self._settings.target
+        async with AsyncExitStack() as held:
+            if self._settings.redis_url:
+                await self._connect(held, self._settings)
+                self._take_stock((await self._session.fleet() or {}).get("model"))
+            else:
+                self._take_stock(target.served_model_name or target.model_name)
+            try:
+                missing = self._missing()
+                first = next(missing, None)
+                if first and self._settings.redis_url:
+                    await self._answer_all(chain([first], missing))
+                elif first:  # only now is it worth loading a model
+                    starting = local_fleet(self._settings, num_drafts=num_drafts)
+                    fleet = await held.enter_async_context(starting)
+                    await self._connect(held, fleet.settings)
+                    await fleet.watch(self._answer_all(chain([first], missing)))
+            except asyncio.CancelledError:
+                again = "; run the same command to go on" if self._output.can_resume else ""
+                self._progress.report(f"stopped{again}")
+                raise
+        self._output.finish()
+        self._progress.report("done")
+        return self._progress.num_failed
+
+    async def _connect(self, held: AsyncExitStack, settings: Settings) -> None:
+        streams = await held.enter_async_context(connect(settings))
+        self._session = await held.enter_async_context(Session(streams, pause_s=_PAUSE_S))
+
+    def _take_stock(self, model: str | None) -> None:
+        earlier = Earlier(self._book, self._output, model, drop_stale=self._drop_stale)
+        earlier.settle()
+        self._model, self._num_in_place = earlier.model, earlier.num_in_place
+        self._token = self._output.shelf.start_run()
+        self._progress = Progress(len(self._book), earlier.num_in_place, earlier.num_failed)
+        self._places = self._book.places(earlier.num_in_place)
+        self._next_place = next(self._places, None)
+
+    def _missing(self) -> Iterator[Line]:
+        """The lines that need the fleet. It deals with the others on its way."""
+        for line in self._book.lines(self._num_in_place):
+            self._reached = line.number
+            if kept := self._output.shelf.get(line.digest):
+                self._deliver(kept, is_kept=True)
+            elif isinstance(line.requests, RequestError):
+                self._deliver(line.refusal(line.requests))
+            else:
+                yield line
+
+    async def _answer_all(self, lines: Iterator[Line]) -> None:
+        fights_output = not self._output.can_resume and sys.stdout.isatty()
+        try:
+            with self._progress.bar(wanted=not fights_output):
+                async with asyncio.TaskGroup() as everything:
+                    ticks = everything.create_task(self._tick_forever())
+                    async with asyncio.TaskGroup() as answers:
+                        for line in lines:
+                            await self._lines_out.acquire()
+                            answers.create_task(self._answer(line))
+                    ticks.cancel()
+        except ExceptionGroup as failures:
+            failure: Exception = failures
+            while isinstance(failure, ExceptionGroup):
+                failure = failure.exceptions[0]
+            raise failure from None
+
+    async def _tick_forever(self) -> None:
+        while True:
+            with suppress(RedisError):  # the calls say so themselves
+                if not (await self._session.fleet() or {}).get("ready"):
+                    waiting = "waiting for an orchestrator and a target"
+                    self._progress.warn(waiting, namespace=self._settings.namespace)
+            await asyncio.sleep(_TICK_S)
+            self._progress.tick()
+
+    async def _answer(self, line: Line) -> None:
+        assert not isinstance(line.requests, RequestError)
+        names = (f"batch-{self._token}-{line.digest}.{n}" for n in range(len(line.requests)))
+        async with asyncio.TaskGroup() as group:
+            tasks = [
+                group.create_task(self._ask(*one)) for one in zip(line.requests, names, strict=True)
+            ]
+        calls, lasts = zip(*(task.result() for task in tasks), strict=True)
+        if failure := next(filter(None, map(_failure, lasts)), None):
+            self._deliver(line.refusal(failure))
+        else:
+            self._check_model(calls[0].start["model"])
+            self._deliver(line.answer(calls[0].start, list(lasts)))
+        for call in calls:  # so that Redis's memory stays flat too
+            await call.forget()
+        self._lines_out.release()
+
+    async def _ask(self, request: dict[str, Any], request_id: str) -> tuple[Call, Event]:
+        """The first id is that of the run before a kill, whose work the fleet may have or hold."""
+        delays_s = iter(_RETRY_DELAYS_S)
+        async with self._requests_out:
+            while True:
+                call = await self._session.send(request | {"id": request_id}, bulk=True)
+                failure = _failure(last := await call.last())
+                is_passing = failure and failure.retryable and failure.code != "timeout"
+                if not is_passing or (delay_s := next(delays_s, None)) is None:
+                    return call, last
+                await call.forget()
+                await asyncio.sleep(delay_s)
+                request_id = f"batch-{uuid.uuid4().hex}"
+
+    def _check_model(self, model: str) -> None:
+        self._model = self._model or model
+        if model != self._model:
+            raise FatalError(
+                f"the fleet now serves {model}, and {self._output.name} holds answers of "
+                f"{self._model}. Choose another output, or run again with --drop-stale"
+            )
+
+    def _deliver(self, record: Record, *, is_kept: bool = False) -> None:
+        """Writes it if its turn has come, with those that waited for it; or else shelves it."""
+        shelf = self._output.shelf
+        self._progress.add(record, is_kept=is_kept)
+        if not is_kept:
+            shelf.put([record])
+        # Not past `_missing`, which would then take a written line for one without an answer.
+        while self._next_place and self._next_place[0] <= self._reached:
+            if not (waiting := shelf.get(self._next_place[1])):
+                break
+            self._output.append(waiting.at(self._next_place[0]))
+            shelf.remove(waiting.digest)
+            self._next_place = next(self._places, None)
+
+
+def _failure(last: Event) -> RequestError | None:
+    if last["type"] == "error":
+        return RequestError(last["code"], last["message"])
+    if last["finish_reason"] == "cancelled":  # most likely by our own Ctrl-C, in the run before
+        return RequestError("unavailable", "the request was cancelled")
+    return None

@@ -1,0 +1,67 @@
+"""Answers that wait for their turn in the output. They are on disk, so they outlive a kill."""
+
+import secrets
+import sqlite3
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from common.errors import FatalError
+from specfleet.batch.records import Record
+
+# One process has it, so the log needs no shared memory, and works on a network disk too.
+_SET_UP = """
+PRAGMA locking_mode = EXCLUSIVE;
+PRAGMA journal_mode = WAL;
+PRAGMA synchronous = NORMAL;
+CREATE TABLE IF NOT EXISTS run (token TEXT);
+CREATE TABLE IF NOT EXISTS records (digest TEXT PRIMARY KEY, failed INT, data BLOB);
+DELETE FROM records WHERE failed;
+"""
+
+
+class Shelf:
+    def __init__(self, path: Path | None) -> None:
+        """Without a path it lasts only for this run."""
+        self._path = path
+        try:
+            self._database = sqlite3.connect(path or "")
+            self._database.executescript(_SET_UP)
+        except sqlite3.Error as error:
+            raise FatalError(f"cannot use the batch's working file {path}: {error}") from None
+
+    def start_run(self) -> str:
+        """A token for the requests' ids. A run that was cut short left its own, to find them by."""
+        with self._database as database:
+            if not (row := database.execute("SELECT token FROM run").fetchone()):
+                database.execute("INSERT INTO run VALUES (?)", row := [secrets.token_hex(6)])
+        return str(row[0])
+
+    def put(self, records: Iterable[Record]) -> None:
+        rows = ((record.digest, bool(record.error), record.encode()) for record in records)
+        with self._database as database:
+            database.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?)", rows)
+
+    def get(self, digest: str) -> Record | None:
+        query = "SELECT data FROM records WHERE digest = ?"
+        row = self._database.execute(query, [digest]).fetchone()
+        return Record.parse(row[0]) if row else None
+
+    def remove(self, digest: str) -> None:
+        with self._database as database:
+            database.execute("DELETE FROM records WHERE digest = ?", [digest])
+
+    def __iter__(self) -> Iterator[Record]:
+        rows = self._database.execute("SELECT data FROM records")
+        return filter(None, (Record.parse(data) for (data,) in rows))
+
+    def sync(self) -> None:
+        self._database.execute("PRAGMA wal_checkpoint").fetchall()
+
+    def clear(self) -> None:
+        self._database.executescript("DELETE FROM records; DELETE FROM run;")
+
+    def close(self) -> None:
+        is_in_use = any(self._database.execute("SELECT 1 FROM run UNION SELECT 1 FROM records"))
+        self._database.close()
+        if self._path and not is_in_use:
+            self._path.unlink(missing_ok=True)
