@@ -3,6 +3,7 @@
 import hashlib
 import json
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,38 +15,45 @@ from common.errors import RequestError, first_line, quote
 from common.request import Request, digest_of, is_valid_id, validate_request
 
 MAX_ENTRY_BYTES = 8 * 2**20
+MAX_FIELDS = 256
 MAX_NESTING = 128
+# They say where an error goes, so they are read even from an entry that is too large.
+ADDRESS_FIELDS = (b"id", b"reply_to")
 
 Fields = Sequence[tuple[bytes, bytes]]
 
 _NUMBERS = (
     *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "top_logprobs"),
+    "timeout_s",
 )
-_BOOLEANS = ("ignore_eos", "logprobs")
+_BOOLEANS = ("ignore_eos", "logprobs", "parallel_tool_calls")
 _JSON_TEXT = (
     *("messages", "prompt_token_ids", "stop_token_ids", "chat_template_kwargs"),
-    *("logit_bias", "response_format", "choice"),
+    *("logit_bias", "response_format", "choice", "tools"),
 )
+_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 
 @dataclass(frozen=True)
 class Submission:
-    """What could be read of an entry. A refused one still has its id and metadata, if readable."""
+    """What could be read of an entry. A refused one still has what addresses it, if readable."""
 
     id: str | None
     digest: str
     metadata: str | None
     request: Request | RequestError
+    reply_to: str | None
 
 
-def read_entry(fields: Fields) -> Submission:
+def read_entry(fields: Fields, size: int = 0) -> Submission:
+    """`size` is that of the whole entry, if `fields` is only a part of it."""
     body: dict[str, Any] = {}
     request: Request | RequestError
     digest = metadata = None
     try:
-        _read_body(fields, body)
+        _read_body(fields, size, body)
         digest = digest_of(body)
         request = validate_request(body)
         digest = request.digest()
@@ -55,21 +63,27 @@ def read_entry(fields: Fields) -> Submission:
         with suppress(RequestError):
             _check_plain("metadata", body["metadata"])
             metadata = _metadata_text(body["metadata"], fields)
+    reply_to = body.get("reply_to")
     return Submission(
         id=body["id"] if is_valid_id(body.get("id")) else None,
         digest=digest or hashlib.sha256(msgpack.packb(fields)).hexdigest()[:32],
         metadata=metadata,
         request=request,
+        reply_to=reply_to if isinstance(reply_to, str) and _NAME.fullmatch(reply_to) else None,
     )
 
 
-def _read_body(fields: Fields, body: dict[str, Any]) -> None:
+def _read_body(fields: Fields, size: int, body: dict[str, Any]) -> None:
     """Fills `body` as far as possible before it raises, so that an error finds its reader."""
     body.update(
-        (name.decode(), value.decode(errors="replace")) for name, value in fields if name == b"id"
+        (name.decode(), value.decode(errors="replace"))
+        for name, value in fields
+        if name in ADDRESS_FIELDS
     )
-    if (size := sum(len(name) + len(value) for name, value in fields)) > MAX_ENTRY_BYTES:
+    if (size := size or sum(len(name) + len(value) for name, value in fields)) > MAX_ENTRY_BYTES:
         raise RequestError("too_large", f"the entry has {size} bytes; at most {MAX_ENTRY_BYTES}")
+    if len(fields) > MAX_FIELDS:
+        raise RequestError("too_large", f"the entry has more than {MAX_FIELDS} fields")
     packed = [name.decode() for name, _ in fields if name in (b"json", b"msgpack")]
     if not packed:
         _read_flat(fields, body)
@@ -122,7 +136,7 @@ def _read_flat(fields: Fields, body: dict[str, Any]) -> None:
 
 def _from_text(name: str, text: str) -> object:
     """A flat field's value. Text that does not convert is left for validation to refuse."""
-    if name in _JSON_TEXT:
+    if name in _JSON_TEXT or (name == "tool_choice" and text.lstrip().startswith(("{", '"'))):
         return json.loads(text)
     if name in _BOOLEANS:
         return _TRUTH.get(text.lower(), text)

@@ -42,8 +42,8 @@ class Keys:
     def replies(self, name: str) -> str:
         return f"{self.namespace}:replies:{name}"
 
-    def deaths(self, entry_id: str) -> str:
-        return f"{self.namespace}:deaths:{entry_id}"
+    def deaths(self, entry_key: str) -> str:
+        return f"{self.namespace}:deaths:{entry_key}"
 
     def results(self, request_id: str) -> str:
         return f"{self.namespace}:results:{request_id}"

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import cache
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -27,7 +28,10 @@ TRANSIENT = (
     exceptions.TimeoutError,
     exceptions.OutOfMemoryError,
     exceptions.ReadOnlyError,
+    exceptions.MasterDownError,
 )
+# The same, among the errors that redis-py has no class for.
+_TRANSIENT_REPLIES = ("BUSY ", "MISCONF ", "NOREPLICAS ")
 
 log = structlog.get_logger()
 T = TypeVar("T")
@@ -37,6 +41,7 @@ T = TypeVar("T")
 class Entry:
     id: str
     fields: list[tuple[bytes, bytes]]
+    size: int = 0  # in bytes, where fields were left out to bound memory
 
     def text(self) -> dict[str, str]:
         return {k.decode(errors="replace"): v.decode(errors="replace") for k, v in self.fields}
@@ -51,24 +56,19 @@ class Streams:
     def __init__(self, redis: Redis, keys: Keys) -> None:
         self.redis = redis
         self.keys = keys
+        self.script = cache(redis.register_script)
         # redis-py would make a dict of the fields, which hides a repeated one.
-        for command in ("XREAD", "XREADGROUP", "XRANGE"):
+        for command in ("XREAD", "XRANGE"):
             redis.set_response_callback(command, lambda response, **kwargs: response)
 
     async def read(self, key: str, after: str, *, block: bool) -> list[Entry]:
         wait = ("BLOCK", BLOCK_MS) if block else ()
         reply = await self.redis.execute_command("XREAD", *wait, "STREAMS", key, after)
-        return _entries(reply[0][1]) if reply else []
-
-    async def read_group(self, key: str, consumer: str, after: str, count: int) -> list[Entry]:
-        """New entries if `after` is `>`; else those that `consumer` already holds."""
-        options = ("GROUP", GROUP, consumer, "COUNT", count, "BLOCK", BLOCK_MS)
-        reply = await self.redis.execute_command("XREADGROUP", *options, "STREAMS", key, after)
-        return _entries(reply[0][1]) if reply else []
+        return parse_entries(reply[0][1]) if reply else []
 
     async def first(self, key: str) -> Entry | None:
         reply = await self.redis.execute_command("XRANGE", key, "-", "+", "COUNT", 1)
-        return next(iter(_entries(reply)), None)
+        return next(iter(parse_entries(reply)), None)
 
     async def create_group(self, key: str) -> None:
         try:
@@ -130,11 +130,13 @@ async def persist(operation: Callable[[], Awaitable[T]]) -> T:
     while True:
         try:
             result = await operation()
-        except TRANSIENT as error:
+        except exceptions.RedisError as error:
+            if not (isinstance(error, TRANSIENT) or str(error).startswith(_TRANSIENT_REPLIES)):
+                raise
             if delay_s == 0.05:
                 log.warning("waiting for Redis", cause=first_line(error))
             await asyncio.sleep(delay_s)
-            delay_s = min(2 * delay_s, 1.0)
+            delay_s = min(2 * delay_s, 0.5)
             continue
         # On Python 3.11, redis-py swallows a cancel that comes just as a write ends.
         if task and task.cancelling() > num_cancels:
@@ -147,9 +149,8 @@ def without_secrets(url: str) -> str:
     return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rpartition('@')[2]}"
 
 
-def _entries(reply: Any) -> list[Entry]:
-    # A pending entry that was deleted comes back without fields.
+def parse_entries(reply: Any) -> list[Entry]:
     return [
-        Entry(entry_id.decode(), list(zip(flat[::2], flat[1::2], strict=True)) if flat else [])
+        Entry(entry_id.decode(), list(zip(flat[::2], flat[1::2], strict=True)))
         for entry_id, flat in reply or ()
     ]

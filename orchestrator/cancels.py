@@ -6,6 +6,9 @@ from common.streams import Streams, entry_time, persist
 
 # Another orchestrator may be this far behind in reading.
 _GRACE_MS = 10_000
+_MAX_ID_LENGTH = 128
+# Only the id leaves Redis, since the entry may be large.
+_OLDEST = "local e = redis.call('XRANGE', KEYS[1], '-', '+', 'COUNT', 1)[1] return e and e[1]"
 
 
 class Cancels:
@@ -23,11 +26,9 @@ class Cancels:
         key = self._streams.keys.cancel
         for entry in await persist(lambda: self._streams.read(key, self._cursor, block=block)):
             self._cursor = entry.id
-            if request_id := entry.text().get("id"):
-                self._latest[request_id] = max(
-                    self._latest.get(request_id, 0), entry_time(entry.id)
-                )
-                self._on_cancel(request_id)
+            request_id = entry.text().get("id", "")[: _MAX_ID_LENGTH + 1]
+            self._latest[request_id] = max(self._latest.get(request_id, 0), entry_time(entry.id))
+            self._on_cancel(request_id)
 
     async def follow_forever(self) -> None:
         while True:
@@ -40,7 +41,8 @@ class Cancels:
         streams = self._streams
         seconds, _ = await streams.redis.time()
         horizon = seconds * 1000 - _GRACE_MS
-        if oldest := await streams.first(streams.keys.requests):
-            horizon = min(horizon, entry_time(oldest.id))
+        for lane in (streams.keys.requests, streams.keys.batch):
+            if oldest := await streams.script(_OLDEST)([lane]):
+                horizon = min(horizon, entry_time(oldest.decode()))
         await streams.redis.xtrim(streams.keys.cancel, minid=horizon, approximate=False)
         self._latest = {name: time for name, time in self._latest.items() if time >= horizon}

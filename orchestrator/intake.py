@@ -1,48 +1,74 @@
 """Takes request entries through the consumer group that all orchestrators share."""
 
 from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass
+from typing import Any, Self
 
+from redis.asyncio import ConnectionPool, Redis
 from redis.exceptions import ResponseError
 
-from common.keys import GROUP
-from common.streams import Entry, Streams, persist
+from common.keys import GROUP, Keys
+from common.streams import BLOCK_MS, Entry, Streams, persist
+from orchestrator.entry_parser import EntryParser
 
 # Small, so that a burst spreads over the orchestrators.
-_BATCH = 16
+BATCH = 16
+
+
+@dataclass(frozen=True)
+class Lane:
+    stream: str
+    is_bulk: bool
+
+    @staticmethod
+    def both(keys: Keys) -> tuple["Lane", "Lane"]:
+        return Lane(keys.requests, is_bulk=False), Lane(keys.batch, is_bulk=True)
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """An entry that we hold."""
+
+    lane: Lane
+    entry_id: str
+    strikes: int | None = None  # None unless it was taken over; see leases.py
+
+    @property
+    def key(self) -> str:
+        """Unlike a user's id, or an entry id across the two lanes, it is never used twice."""
+        return f"batch:{self.entry_id}" if self.lane.is_bulk else self.entry_id
 
 
 class Intake:
-    def __init__(self, streams: Streams, consumer: str) -> None:
-        self._streams, self._consumer = streams, consumer
-        self._key = streams.keys.requests
-        self._cursor = "0"
+    def __init__(self, streams: Streams, reader: Redis, consumer: str) -> None:
+        self._streams, self._reader, self._consumer = streams, reader, consumer
 
-    async def read(self) -> list[Entry]:
-        """After a failure, gives the entries that we already hold again: a reply may be lost."""
-        return await persist(self._read)
+    @classmethod
+    @asynccontextmanager
+    async def open(cls, streams: Streams, consumer: str) -> AsyncIterator[Self]:
+        """On a connection of its own, which drops what an entry has past the limits."""
+        pool = streams.redis.connection_pool
+        options = pool.connection_kwargs | {"parser_class": EntryParser}
+        async with Redis.from_pool(ConnectionPool(pool.connection_class, **options)) as reader:
+            reader.response_callbacks.clear()
+            yield cls(streams, reader, consumer)
 
-    async def pending(self) -> AsyncIterator[list[Entry]]:
-        """Every entry that we hold, with those of a read that was cut short."""
-        after = "0"
-        while entries := await self._streams.read_group(self._key, self._consumer, after, _BATCH):
-            yield entries
-            after = entries[-1].id
-
-    async def leave(self) -> None:
-        """Deleting a consumer would delete its pending entries, so only an idle one goes."""
-        redis = self._streams.redis
-        if not await redis.xpending_range(self._key, GROUP, "-", "+", 1, self._consumer):
-            await redis.xgroup_delconsumer(self._key, GROUP, self._consumer)
-
-    async def _read(self) -> list[Entry]:
-        cursor, self._cursor = self._cursor, "0"
-        if cursor == "0":
-            await self._streams.create_group(self._key)
+    async def read(self, lane: Lane) -> list[Entry]:
+        """New entries. Those of a reply that was lost come back through `Leases.take_over`."""
+        options = ("GROUP", GROUP, self._consumer, "COUNT", BATCH, "BLOCK", BLOCK_MS)
         try:
-            entries = await self._streams.read_group(self._key, self._consumer, cursor, _BATCH)
+            reply = await self._ask("XREADGROUP", *options, "STREAMS", lane.stream, ">")
+            return list(reply[0][1]) if reply else []
         except ResponseError as error:
-            if "NOGROUP" in str(error) or "UNBLOCKED" in str(error):
-                return []
-            raise
-        self._cursor = entries[-1].id if entries and cursor != ">" else ">"
-        return entries
+            if "NOGROUP" not in str(error) and "UNBLOCKED" not in str(error):
+                raise
+        await persist(lambda: self._streams.create_group(lane.stream))
+        return []
+
+    async def fetch(self, ticket: Ticket) -> Entry | None:
+        found = await self._ask("XRANGE", ticket.lane.stream, ticket.entry_id, ticket.entry_id)
+        return found[0] if found else None
+
+    async def _ask(self, *command: str | int) -> Any:
+        return await persist(lambda: self._reader.execute_command(*command))

@@ -1,61 +1,80 @@
-"""One request's life, from its entry to its last event."""
+"""One request's life with one owner, from its entry or its earlier events to its last event."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
+from dataclasses import dataclass
 
 import structlog
-from opentelemetry.trace import Span, SpanKind, StatusCode
 
+from common.entry import Submission
 from common.errors import RequestError, first_line
 from common.request import Request
-from common.telemetry import context_of, trace_id_of
 from orchestrator import events
-from orchestrator.admission import Admission
+from orchestrator.admission import Admission, Prepared
+from orchestrator.checkpoint import Checkpoints
 from orchestrator.events import Event
 from orchestrator.fleet import Fleet
+from orchestrator.intake import Ticket
 from orchestrator.interrupt import CancelledByUserError, Interrupt
+from orchestrator.leases import CONDEMNED, Leases
+from orchestrator.observer import Observer
 from orchestrator.result_log import NotOursError, ResultLog
 from orchestrator.rounds import Rounds
+from orchestrator.slots import Slots
 from orchestrator.state import RequestState
+from orchestrator.watch import Watch
 
 log = structlog.get_logger()
 
 
-class Lifecycle:
-    def __init__(
-        self,
-        fleet: Fleet,
-        admission: Admission,
-        slots: asyncio.Semaphore,
-        entry_id: str,
-        results: ResultLog,
-    ) -> None:
-        self.entry_id, self.results = entry_id, results
-        self.interrupt = Interrupt()
-        self._fleet, self._admission, self._slots = fleet, admission, slots
+@dataclass(frozen=True)
+class Shared:
+    """What every request of one orchestrator uses."""
 
-    async def run(self, request: Request | RequestError) -> None:
-        parent = context_of(request.traceparent if isinstance(request, Request) else None)
-        attributes = {"specfleet.request": self.results.id}
-        with (
-            self._fleet.tracer.start_span("request", parent, SpanKind.SERVER, attributes) as span,
-            structlog.contextvars.bound_contextvars(id=self.results.id, trace=trace_id_of(span)),
-        ):
+    fleet: Fleet
+    admission: Admission
+    leases: Leases
+    observer: Observer
+
+
+class Lifecycle:
+    def __init__(self, shared: Shared, slots: Slots, ticket: Ticket, results: ResultLog) -> None:
+        self.ticket, self.results = ticket, results
+        self.interrupt = Interrupt()
+        self._fleet, self._admission = shared.fleet, shared.admission
+        self._leases, self._observer, self._slots = shared.leases, shared.observer, slots
+        self._checkpoints = Checkpoints()
+        results.on_failure = self.interrupt.set
+
+    @property
+    def has_begun(self) -> bool:
+        return bool(self.results.events)
+
+    async def run(self, submission: Submission) -> None:
+        request, results = submission.request, self.results
+        taken_over = self.ticket.strikes is not None
+        with self._observer.request(
+            self.ticket.key, results.id, request, submission.digest, taken_over=taken_over
+        ) as watch:
+            if taken_over:
+                log.info("took over a request", events=len(results.events))
             try:
-                last = await self._last_event(request, span)
-                await self.results.append(last)
+                last = await self._last_event(request, watch)
+                await results.append(last)
             except NotOursError:
                 log.info("dropped an entry that is a repeat, or no longer ours")
                 return
-            if last["type"] == "error":
-                span.set_status(StatusCode.ERROR, last["code"])
+            finally:
+                results.close()
+            watch.ended(last)
             log.info("request ended", outcome=last.get("finish_reason") or last["code"])
 
-    async def _last_event(self, request: Request | RequestError, span: Span) -> Event:
+    async def _last_event(self, request: Request | RequestError, watch: Watch) -> Event:
         if isinstance(request, RequestError):
             return events.error(request)
         try:
-            return events.done(await self._generate(request, span), self._admission.spelling)
+            self._check_past()
+            return events.done(await self._generate(request, watch), self._admission.spelling)
         except RequestError as error:
             return events.error(error)
         except NotOursError:
@@ -64,38 +83,100 @@ class Lifecycle:
             log.exception("a request failed")
             return events.error(RequestError("internal", first_line(error)))
 
-    async def _generate(self, request: Request, span: Span) -> RequestState:
-        admission = self._admission
-        prepared = await asyncio.wrap_future(admission.prepare_in_background(request))
+    def _check_past(self) -> None:
+        if (self.ticket.strikes or 0) >= CONDEMNED:
+            raise RequestError("internal", f"{CONDEMNED} orchestrators died while they ran it")
+        if any(event.get("type") == "lost" for event in self.results.events):
+            raise RequestError(
+                "unavailable",
+                "its orchestrator left, and the events to go on from were deleted; "
+                "send the request again under a new id",
+            )
+
+    async def _generate(self, request: Request, watch: Watch) -> RequestState:
+        admission, key = self._admission, self.ticket.key
         async with AsyncExitStack() as held:
-            fingerprint, max_context = await self._wait_for_turn(held)
-            state = admission.admit(prepared, self.entry_id, max_context)
-            start = events.start(state, admission.model_name, fingerprint, trace_id_of(span))
-            await self.results.append(start)
+            # A bulk request waits first, so that its grammar delays no interactive one's.
+            if self.ticket.lane.is_bulk:
+                await self._wait_for_slot(held)
+            prepared = await self._prepare(request)
+            if not self.ticket.lane.is_bulk:
+                await self._wait_for_slot(held)
+            if isinstance(prepared, RequestState):
+                state = prepared
+            else:
+                state = await self._start(prepared, watch)
+            if state.finish_reason:
+                return state
+            await self._wait_for_target()
+            watch.started(state)
+            fingerprint = self.results.events[0]["fingerprint"]
             rounds = Rounds(
-                self._fleet, self.entry_id, state, admission.jumps(state), fingerprint, span
+                self._fleet, key, state, admission.jumps(state), fingerprint, watch.span
             )
             held.callback(rounds.close)
-            while not state.finish_reason:
-                try:
+            try:
+                async with self._leases.trial(self.ticket, self.interrupt):
                     await rounds.run_one(self.interrupt)
-                except CancelledByUserError:
-                    state.finish_reason = "cancelled"
-                piece = state.take()
-                if piece.text or piece.tokens:
-                    await self.results.append(events.tokens(piece, admission.spelling))
+                while not state.finish_reason:
+                    await self._send(state, watch)
+                    await rounds.run_one(self.interrupt)
+            except CancelledByUserError:
+                state.finish_reason = "cancelled"
+            await self._send(state, watch)
         return state
 
-    async def _wait_for_turn(self, held: AsyncExitStack) -> tuple[str, int]:
-        """Waits for a slot and a target. Returns the fingerprint and the context to serve with."""
-        router, max_context = self._fleet.router, self._admission.card.max_context
+    async def _prepare(self, request: Request) -> Prepared | RequestState:
+        """Gives the state of a request that has begun. A cancel waits: `done` needs the prompt."""
+
+        async def prepare() -> Prepared | RequestState:
+            async with self._leases.trial(self.ticket):
+                prepared = await asyncio.wrap_future(self._admission.prepare_in_background(request))
+                if self.has_begun:
+                    return await asyncio.to_thread(self._restore, prepared)
+                return prepared
+
+        task = asyncio.create_task(prepare())
         try:
             async with self.interrupt.allowed():
-                await held.enter_async_context(self._slots)
-                while router.longest_target() is None:
-                    await router.next_update()
+                return await asyncio.shield(task)
         except CancelledByUserError:
-            pass  # it still gets its `start`, and the first round then ends it
-        if target := router.longest_target():
-            return target.fingerprint, min(max_context, target.max_context)
-        return "", max_context
+            return await task
+        finally:
+            task.cancel()
+
+    def _restore(self, prepared: Prepared) -> RequestState:
+        admission = self._admission
+        state = admission.admit(prepared, self.ticket.key, admission.card.max_context)
+        self._checkpoints.replay(state, self.results.events)
+        return state
+
+    async def _start(self, prepared: Prepared, watch: Watch) -> RequestState:
+        admission, fingerprint = self._admission, ""
+        max_context = admission.card.max_context
+        await self._wait_for_target()
+        if target := self._fleet.router.longest_target():
+            fingerprint, max_context = target.fingerprint, min(max_context, target.max_context)
+        state = admission.admit(prepared, self.ticket.key, max_context)
+        if not target:
+            state.finish_reason = "cancelled"
+        start = events.start(state, admission.model_name, fingerprint, watch.trace_id)
+        await self.results.append(self._checkpoints.add(start, state))
+        return state
+
+    async def _send(self, state: RequestState, watch: Watch) -> None:
+        if piece := state.take():
+            event = events.tokens(piece, self._admission.spelling)
+            await self.results.append(self._checkpoints.add(event, state))
+            watch.sent()
+
+    async def _wait_for_slot(self, held: AsyncExitStack) -> None:
+        with suppress(CancelledByUserError):  # it still gets its `start`, and then ends
+            async with self.interrupt.allowed():
+                await held.enter_async_context(self._slots.take(at_once=self.has_begun))
+
+    async def _wait_for_target(self) -> None:
+        with suppress(CancelledByUserError):
+            while self._fleet.router.longest_target() is None:
+                async with self.interrupt.allowed():
+                    await self._fleet.router.next_update()

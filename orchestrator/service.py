@@ -1,36 +1,34 @@
 """The orchestrator's process: the loops that feed its requests, and its orderly end."""
 
 import asyncio
-import json
+import time
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 import structlog
 from opentelemetry.trace import Tracer
 from redis.exceptions import RedisError
 
-from common.entry import MAX_ENTRY_BYTES, MAX_NESTING, read_entry
-from common.errors import RequestError
-from common.grammar.constraint import MAX_GRAMMAR_BYTES
 from common.model_card import ModelCard
-from common.registry import Member, Registry, check_fit, new_name
-from common.request import MAX_STOP_LENGTH, MAX_STOP_STRINGS
+from common.registry import new_name
 from common.settings import Settings
-from common.streams import Entry, Streams, persist
+from common.streams import Streams, persist
 from orchestrator.admission import Admission
-from orchestrator.cancels import Cancels
 from orchestrator.exchange import Exchange
 from orchestrator.fleet import Fleet
-from orchestrator.intake import Intake
-from orchestrator.interrupt import CancelledByUserError
-from orchestrator.lifecycle import Lifecycle
-from orchestrator.result_log import NotOursError, ResultLog
+from orchestrator.holdings import Held, Holdings
+from orchestrator.intake import BATCH, Intake, Lane, Ticket
+from orchestrator.leases import Leases
+from orchestrator.lifecycle import Shared
+from orchestrator.observer import Observer
+from orchestrator.presence import Presence
 from orchestrator.routing import Router
 
-PROTOCOL = 1
-# Entries beyond this many wait in Redis, which bounds our memory.
-MAX_WAITING = 1024
-_TICK_S = 0.5
-_SHUTDOWN_S = 3.0
+_MAX_TICK_S = 0.5
+_POLL_S = 0.05
+_HAND_OVER_S = 3.0
 
 log = structlog.get_logger()
 
@@ -41,118 +39,131 @@ class Orchestrator:
     ) -> None:
         self.name = new_name("orchestrator")
         self._settings, self._streams = settings, streams
-        self._admission = Admission(card, settings)
-        self._registry = Registry(streams)
-        self._intake = Intake(streams, self.name)
-        self._cancels = Cancels(streams, self._cancel)
+        self._lanes = Lane.both(streams.keys)
+        self._admission = admission = Admission(card, settings)
+        self._leases = Leases(streams, self.name, settings.orchestrator.lease_s)
         self._fleet = Fleet(
             Router(card.identity), Exchange(streams, self.name), tracer, settings.orchestrator
         )
-        self._slots = asyncio.Semaphore(settings.orchestrator.max_running)
-        self._held: dict[str, tuple[Lifecycle, asyncio.Task[None]]] = {}  # by entry id
+        self.observer = Observer(self.name, admission.model_name, settings, streams, tracer)
+        shared = Shared(self._fleet, admission, self._leases, self.observer)
+        self._presence = Presence(self.name, settings, streams, shared)
+        self._holdings = Holdings(settings, streams, shared)
+        self._tick_s = min(
+            _MAX_TICK_S, settings.orchestrator.lease_s / 6, settings.member_ttl_s / 6
+        )
+        self._takes_requests = True
 
     async def serve(self) -> None:
-        """Runs until it is cancelled."""
-        check_fit(self._describe(), await self._registry.members())
-        await self._streams.warn_of_eviction()
-        await self._streams.create_group(self._streams.keys.requests)
+        """Runs until it is cancelled, and then drains. A second cancel ends the drain."""
+        async with self.observer.running():
+            await self._serve()
+
+    async def _serve(self) -> None:
+        await persist(self._presence.check_fit)
+        await persist(self._streams.warn_of_eviction)
+        for lane in self._lanes:
+            await persist(partial(self._streams.create_group, lane.stream))
         log.info("ready", name=self.name, model=self._admission.model_name)
+        exchange, lease_s = self._fleet.exchange, self._settings.orchestrator.lease_s
+        taking = _start(*map(self._take_forever, self._lanes), self._take_over_forever())
+        serving = _start(
+            _every(self._tick_s, self._tick),
+            _every(lease_s / 6, self._renew),
+            self._holdings.cancels.follow_forever(),
+            exchange.send_forever(),
+            exchange.receive_forever(),
+        )
         try:
-            async with asyncio.TaskGroup() as loops:
-                loops.create_task(self._take_forever())
-                loops.create_task(self._tick_forever())
-                loops.create_task(self._cancels.follow_forever())
-                loops.create_task(self._fleet.exchange.send_forever())
-                loops.create_task(self._fleet.exchange.receive_forever())
-        except* RedisError as refusals:  # such as a key of the wrong type, or an ACL
-            raise refusals.exceptions[0] from None
+            ended, _ = await asyncio.wait(taking + serving, return_when=asyncio.FIRST_COMPLETED)
+            ended.pop().result()  # Redis refused something, such as a key's type or by an ACL
+        except asyncio.CancelledError:
+            self._takes_requests = False
+            await _stop(taking)
+            await self._drain()
+            raise
         finally:
+            await _stop(taking + serving)
             with suppress(TimeoutError, RedisError):
-                async with asyncio.timeout(_SHUTDOWN_S):
-                    await self._shut_down()
+                async with asyncio.timeout(_HAND_OVER_S):
+                    await self._hand_over(list(self._holdings))
+                    await exchange.flush()
+                    await self._presence.leave()
 
-    async def _take_forever(self) -> None:
-        while True:
-            while len(self._held) >= self._settings.orchestrator.max_running + MAX_WAITING:
-                await asyncio.sleep(_TICK_S / 10)
-            if entries := await self._intake.read():
-                # A request sees every cancel and worker that came before it.
-                await asyncio.gather(self._cancels.catch_up(), persist(self._find_workers))
-                for entry in entries:
-                    await self._take(entry)
+    async def _take_forever(self, lane: Lane) -> None:
+        async with Intake.open(self._streams, self.name) as intake:
+            while True:
+                while not self._holdings.has_room(lane):
+                    await asyncio.sleep(_POLL_S)
+                if entries := await intake.read(lane):
+                    tickets = [(Ticket(lane, entry.id), entry) for entry in entries]
+                    await self._holdings.take(tickets, self._find_workers)
 
-    async def _take(self, entry: Entry) -> None:
-        if entry.id in self._held:
-            return
-        submission = read_entry(entry.fields)
-        ttl_s = self._settings.result_ttl_s
-        results = ResultLog(self._streams, self.name, entry.id, submission, ttl_s)
-        try:
-            await results.claim()
-        except NotOursError:
-            return
-        lifecycle = Lifecycle(self._fleet, self._admission, self._slots, entry.id, results)
-        if self._cancels.covers(results.id, entry.id):
-            lifecycle.interrupt.set(CancelledByUserError())
-        task = asyncio.create_task(lifecycle.run(submission.request))
-        self._held[entry.id] = lifecycle, task
-        task.add_done_callback(lambda _: self._held.pop(entry.id))
+    async def _take_over_forever(self) -> None:
+        async with Intake.open(self._streams, self.name) as intake:
+            while True:
+                for lane in self._lanes:
+                    while await self._take_over(intake, lane) == BATCH:
+                        pass
+                await asyncio.sleep(self._tick_s)
 
-    def _cancel(self, request_id: str) -> None:
-        for lifecycle, _ in self._held.values():
-            if lifecycle.results.id == request_id and self._cancels.covers(
-                request_id, lifecycle.entry_id
-            ):
-                lifecycle.interrupt.set(CancelledByUserError())
+    async def _take_over(self, intake: Intake, lane: Lane) -> int:
+        def claim() -> Awaitable[list[Ticket]]:
+            held, expired = self._holdings.entry_ids(lane), not self._presence.is_in_doubt
+            return self._leases.take_over(lane, held, expired=expired)
 
-    async def _tick_forever(self) -> None:
-        while True:
-            await persist(self._tick)
-            await asyncio.sleep(_TICK_S)
-
-    async def _tick(self) -> None:
-        await self._find_workers()
-        await self._registry.announce(self._describe(), self._settings.member_ttl_s)
-        await self._publish_fleet()
-        await self._cancels.trim()
+        if tickets := await persist(claim):
+            entries = [(t, entry) for t in tickets if (entry := await intake.fetch(t))]
+            await self._holdings.take(entries, self._find_workers)
+        return len(tickets)
 
     async def _find_workers(self) -> None:
-        self._fleet.router.update(await self._registry.members())
+        await persist(self._presence.find_workers)
 
-    async def _publish_fleet(self) -> None:
-        redis, keys = self._streams.redis, self._streams.keys
-        target, max_context = self._fleet.router.longest_target(), self._admission.card.max_context
-        fleet = {
-            "protocol": PROTOCOL,
-            "ready": target is not None,
-            "model": self._admission.model_name,
-            "max_context": min(max_context, target.max_context) if target else max_context,
-            "backlog": await redis.xlen(keys.requests),
-            "limits": {
-                "entry_bytes": MAX_ENTRY_BYTES,
-                "nesting": MAX_NESTING,
-                "grammar_bytes": MAX_GRAMMAR_BYTES,
-                "stop_strings": MAX_STOP_STRINGS,
-                "stop_length": MAX_STOP_LENGTH,
-            },
-        }
-        await redis.set(keys.fleet, json.dumps(fleet), px=round(1000 * self._settings.member_ttl_s))
+    async def _tick(self) -> None:
+        await self._presence.find_workers()
+        await self._presence.announce(len(self._holdings), takes_requests=self._takes_requests)
+        await self._holdings.cancels.trim()
 
-    def _describe(self) -> Member:
-        model = self._admission.card.identity
-        return Member(name=self.name, role="orchestrator", model=model, load=len(self._held))
+    async def _renew(self) -> None:
+        for lane in self._lanes:
+            for entry_id in await self._leases.renew(lane, self._holdings.entry_ids(lane)):
+                self._holdings.drop_if_waiting(Ticket(lane, entry_id))
 
-    async def _shut_down(self) -> None:
-        """Every request that we took gets its last event, so that no reader waits for ever."""
-        await self._registry.leave(self.name)
-        async for entries in self._intake.pending():
-            for entry in entries:
-                await self._take(entry)
-        for lifecycle, _ in self._held.values():
-            stopped = "the orchestrator stopped; send the request again under a new id"
-            lifecycle.interrupt.set(RequestError("unavailable", stopped))
-        await asyncio.gather(*(task for _, task in self._held.values()), return_exceptions=True)
-        await self._fleet.exchange.flush()
-        await self._intake.leave()
-        if all(member.role != "orchestrator" for member in await self._registry.members()):
-            await self._streams.redis.delete(self._streams.keys.fleet)
+    async def _drain(self) -> None:
+        """Finishes running requests for as long as no other orchestrator could go on with them."""
+        deadline = time.monotonic() + self._settings.drain_s
+        with suppress(TimeoutError, RedisError):
+            async with asyncio.timeout(_HAND_OVER_S):
+                await self._hand_over([h for h in self._holdings if not h.lifecycle.has_begun])
+        if self._holdings:
+            log.info("stopping", running=len(self._holdings))
+        while (
+            self._holdings
+            and time.monotonic() < deadline
+            and self._fleet.router.longest_target()
+            and not self._presence.has_peer
+        ):
+            await asyncio.sleep(_POLL_S)
+
+    async def _hand_over(self, leaving: list[Held]) -> None:
+        """What they had not yet written, the next owner generates again."""
+        await _stop([held.task for held in leaving])
+        for lane in self._lanes:
+            await self._leases.hand_over(lane, self._holdings.entry_ids(lane))
+
+
+def _start(*loops: Coroutine[Any, Any, None]) -> list[asyncio.Task[None]]:
+    return [asyncio.create_task(loop) for loop in loops]
+
+
+async def _stop(tasks: list[asyncio.Task[None]]) -> None:
+    for task in tasks:
+        task.cancel()
+    await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _every(period_s: float, step: Callable[[], Awaitable[None]]) -> None:
+    while True:
+        await persist(step)
+        await asyncio.sleep(period_s)

@@ -12,7 +12,7 @@ from redis.exceptions import RedisError
 
 from common.entry import read_entry
 from common.errors import RequestError, first_line, quote
-from common.streams import TRANSIENT, Entry, Streams, _entries
+from common.streams import TRANSIENT, Entry, Streams, parse_entries
 from specfleet.multiplex import Multiplexer, Watch, position
 from specfleet.patience import Patience
 from specfleet.replay import Event, Held
@@ -231,7 +231,9 @@ class Call:
         keys, wanted = self._streams.keys, self.id.encode()
         for lane, prefix in ((keys.requests, ""), (keys.batch, _BULK)):
             after = "-"
-            while entries := _entries(await self._streams.redis.xrange(lane, after, count=256)):
+            while entries := parse_entries(
+                await self._streams.redis.xrange(lane, after, count=256)
+            ):
                 for entry in entries:
                     is_likely = any(wanted in value for _, value in entry.fields)
                     if is_likely and read_entry(entry.fields).id == self.id:

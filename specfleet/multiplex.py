@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 
 from redis.exceptions import ResponseError
 
-from common.streams import BLOCK_MS, MAX_CONNECTIONS, Entry, Streams, _entries
+from common.streams import BLOCK_MS, MAX_CONNECTIONS, Entry, Streams, parse_entries
 
 _MAX_READS = MAX_CONNECTIONS // 2
 
@@ -108,7 +108,7 @@ class Multiplexer:
                 "XREAD", "BLOCK", BLOCK_MS, "STREAMS", *cursors, *cursors.values()
             )
             for name, raw in reply or ():
-                entries = _entries(raw)
+                entries = parse_entries(raw)
                 for watch in readers[name.decode()]:
                     watch.offer(name.decode(), entries)
         except Exception as error:

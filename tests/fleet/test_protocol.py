@@ -14,8 +14,13 @@ ENDLESS = {"prompt": "red", "ignore_eos": True, "seed": 1}
 @pytest.fixture(scope="module")
 def fleet(redis_url, roomy, tiny):
     flags = {"target.served_model_name": "ours", "orchestrator.max_running": 2, "result_ttl_s": 500}
+    flags |= {"target.tree_rows": 8, "drain_s": 0}
     with Fleet(redis_url, roomy, **flags) as fleet:
         yield fleet.start(draft=tiny)
+
+
+def add_bulk(fleet, **request):
+    return fleet.redis.xadd(f"{fleet.namespace}:requests:batch", {"json": json.dumps(request)})
 
 
 def started(fleet, **request):
@@ -48,7 +53,7 @@ def test_each_bad_entry_gets_its_own_error_while_a_neighbour_finishes(fleet):
         (fleet.send(id="typo", prompt="a", max_token=3), "invalid_request", "mean 'max_tokens'"),
         (fleet.add(id="no good", prompt="a"), "invalid_request", "id: should match"),
         (fleet.add(json='{"\\ud800": 1}'), "invalid_request", "surrogate"),
-        (fleet.send(prompt="a", tools=[]), "invalid_request", "tools: unsupported"),
+        (fleet.send(prompt="a", tool_choice="required"), "invalid_request", "tool_choice: needs"),
         (fleet.send(prompt="a", response_format=BAD_SCHEMA), "invalid_request", "properties/x"),
         (fleet.send(prompt="a", regex="a(b"), "invalid_request", "regex: "),
         (fleet.send(prompt="a", logit_bias={"300": 1}), "invalid_request", "logit_bias: the token"),
@@ -110,23 +115,69 @@ def test_the_fleet_key_describes_the_fleet(fleet):
     assert 0 < fleet.redis.ttl(f"{fleet.namespace}:fleet") <= 10
 
 
-def test_one_trace_joins_the_caller_and_all_three_roles(fleet):
-    trace_id, caller = "ab" * 16, "cd" * 8
-    result = fleet.generate(**ENDLESS, max_tokens=8, traceparent=f"00-{trace_id}-{caller}-01")
-    assert result.events[0]["trace_id"] == trace_id
+def test_a_request_times_out_running_waiting_or_before_it_is_read(fleet):
+    running = [started(fleet, **ENDLESS), started(fleet, **ENDLESS)]
+    (event,) = fleet.result(fleet.add(prompt="red", timeout_s="0.05")).events
+    assert (event["code"], event["retryable"]) == ("timeout", "true")
+    assert "timeout_s" in event["message"]
+    for request_id in running:
+        fleet.cancel(request_id)
+        fleet.result(request_id)
+    assert fleet.generate(**ENDLESS, timeout_s=0.3)["code"] == "timeout"
+    with fleet.orchestrator.frozen():
+        late = fleet.send(prompt="red", max_tokens=1, timeout_s=0.001)
+        wait_until(lambda: fleet.redis.time()[0] * 1000 > int(late.partition("-")[0]) + 1)
+    assert [event["type"] for event in fleet.result(late).events] == ["error"]
+    assert fleet.generate(prompt="red", max_tokens=1, timeout_s=1000)["type"] == "done"
 
-    def ours():
-        return [
-            s for s in fleet.spans.get_finished_spans() if s.context.trace_id == int(trace_id, 16)
-        ]
 
-    wait_until(lambda: any(span.name == "request" for span in ours()))
-    names = {span.context.span_id: span.name for span in ours()} | {int(caller, 16): "caller"}
-    assert {(names[span.parent.span_id], span.name) for span in ours()} == {
-        ("caller", "request"),
-        ("request", "draft"),
-        ("request", "verify"),
-        ("draft", "draft job"),
-        ("verify", "target job"),
-    }
-    assert "red" not in json.dumps([dict(span.attributes) for span in ours()])
+def test_reply_to_gets_one_copy_of_each_last_event(fleet):
+    request = {"id": "copied", "prompt": "red", "max_tokens": 3, "reply_to": "box", "metadata": "m"}
+    ids = [fleet.send(**request), fleet.send(prompt="a", max_tokenz=1, reply_to="box")]
+    fleet.send(**request)
+    ids.append(fleet.add(id="copied", prompt="another body", reply_to="box"))
+    expected = {name: fleet.result(name).events[-1] | {"id": name} for name in ids}
+    wait_until(lambda: fleet.redis.xlen(f"{fleet.namespace}:requests") == 0)
+    replies = [reply for _, reply in fleet.redis.xrange(f"{fleet.namespace}:replies:box")]
+    assert (len(replies), {reply["id"]: reply for reply in replies}) == (3, expected)
+
+
+def test_bulk_requests_wait_for_interactive_ones_and_never_hold_them_up(fleet):
+    interactive = started(fleet, **ENDLESS)
+    for name in ("bulk-0", "bulk-1", "bulk-2", "bulk-3"):
+        add_bulk(fleet, id=name, **ENDLESS)
+    nameless = add_bulk(fleet, prompt="red")
+    assert fleet.result(f"batch:{nameless}")["message"] == "id: is required in the bulk lane"
+    fleet.cancel("bulk-3")
+    assert fleet.result("bulk-3")["token_ids"] == fleet.entries("bulk-0") == []
+
+    fleet.cancel(interactive)
+    wait_until(lambda: fleet.entries("bulk-0") and fleet.entries("bulk-1"))
+    assert fleet.generate(**ENDLESS, max_tokens=2)["finish_reason"] == "length"
+    assert "in use" in fleet.result(fleet.add(id="bulk-2", prompt="the other lane"))["message"]
+    assert fleet.entries("bulk-2") == []
+    for name in ("bulk-0", "bulk-1", "bulk-2"):
+        fleet.cancel(name)
+        assert fleet.result(name)["finish_reason"] == "cancelled"
+
+
+def test_past_the_backlog_limit_only_new_interactive_requests_are_refused(redis_url, tiny):
+    request = {"prompt": "red", "max_tokens": 1}
+    with Fleet(redis_url, tiny, **{"orchestrator.max_backlog": 3}) as fleet:
+        kept = [fleet.send(id=f"kept-{n}", **request) for n in range(3)]
+        fleet.send(id="kept-0", **request)
+        refused = [fleet.send(**request) for _ in range(20)]
+        cancelled, late = fleet.send(**request), fleet.send(**request, timeout_s=1e-6)
+        fleet.cancel(cancelled)
+        for n in range(5):
+            add_bulk(fleet, id=f"bulk-{n}", **request)
+        fleet.add_orchestrator()
+        for request_id in refused:
+            (event,) = fleet.result(request_id).events
+            assert (event["code"], event["retryable"]) == ("overloaded", "true")
+        assert fleet.result(cancelled)["finish_reason"] == "cancelled"
+        assert fleet.result(late)["code"] == "timeout"
+        wait_until(lambda: (fleet.fleet()["backlog"], fleet.fleet()["batch_backlog"]) == (3, 5))
+        fleet.add_worker("target")
+        for request_id in [*kept, *(f"bulk-{n}" for n in range(5))]:
+            assert fleet.result(request_id)["type"] == "done"
