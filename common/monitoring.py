@@ -16,6 +16,7 @@ from prometheus_client import (
     CONTENT_TYPE_PLAIN_0_0_4,
     CollectorRegistry,
     ProcessCollector,
+    disable_created_metrics,
     generate_latest,
 )
 from redis.exceptions import RedisError
@@ -31,6 +32,8 @@ STUCK_S = 300.0
 _PORTS_TO_TRY = 64
 
 log = structlog.get_logger()
+# Prometheus does without these, which would double the number of counters.
+disable_created_metrics()  # type: ignore[no-untyped-call]
 
 Readiness = Callable[[Streams], Awaitable[str | None]]  # says why the role is not ready
 

@@ -1,5 +1,6 @@
 """Settings: flags, then the environment, then a YAML or JSON file, then defaults."""
 
+import difflib
 import json
 import os
 from collections.abc import Iterator, Mapping
@@ -125,7 +126,7 @@ class Settings(BaseSettings):
 
     def to_environment(self) -> dict[str, str]:
         """The variables that give a child process these same settings."""
-        values = _flatten(self.model_dump(exclude_unset=True, exclude_none=True))
+        values = flatten(self.model_dump(exclude_unset=True, exclude_none=True))
         return {variable_name(path): str(value) for path, value in values}
 
 
@@ -158,8 +159,20 @@ def load_settings(flags: Mapping[str, object], file: Path | None = None) -> Sett
         raise FatalError(f"wrong setting: {first_line(error)}") from None
 
 
+def sources_of(flags: Mapping[str, object], file: Path | None) -> dict[str, str]:
+    """Where each setting that is not at its default comes from."""
+    sources = {path: str(file) for path, _ in flatten(_read_file(file) if file else {})}
+    variables = {name.upper(): name for name, value in os.environ.items() if value}
+    for path in setting_paths():
+        if flags.get(path) is not None:
+            sources[path] = "the command line"
+        elif name := variables.get(variable_name(path)):
+            sources[path] = name
+    return sources
+
+
 def setting_paths() -> list[str]:
-    return [path for path, _ in _flatten(Settings.model_construct().model_dump())]
+    return [path for path, _ in flatten(Settings.model_construct().model_dump())]
 
 
 def variable_name(path: str) -> str:
@@ -175,14 +188,15 @@ def unknown_variables() -> list[str]:
     return [
         f"{name} is not a setting{did_you_mean(name, known)}"
         for name in sorted(os.environ)
-        if name.startswith(ENV_PREFIX) and name not in known
+        if name.upper() not in known
+        and difflib.get_close_matches(name.upper().partition("_")[0] + "_", [ENV_PREFIX], 1, 0.85)
     ]
 
 
-def _flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
+def flatten(values: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, object]]:
     for key, value in values.items():
         if isinstance(value, dict):
-            yield from _flatten(value, f"{prefix}{key}.")
+            yield from flatten(value, f"{prefix}{key}.")
         else:
             yield prefix + key, value
 
@@ -218,5 +232,8 @@ def _describe(detail: ErrorDetails, flags: Mapping[str, object], file: Path | No
     else:
         source = variable if os.environ.get(variable) or not file else str(file)
     if detail["type"] == "extra_forbidden":
-        return f"unknown setting {path} (from {source}){did_you_mean(path, setting_paths())}"
+        hint = did_you_mean(path, setting_paths())
+        if source == variable:
+            hint = did_you_mean(variable, map(variable_name, setting_paths()))
+        return f"unknown setting {path} (from {source}){hint}"
     return f"wrong setting {path} (from {source}): {cause(detail)}"

@@ -13,12 +13,18 @@ from typer import Argument, Option
 from common.errors import FatalError, first_line
 from common.settings import Settings
 from specfleet import __version__, flags, roles, signals
+from specfleet.batch.command import batch
+from specfleet.bench.command import bench
+from specfleet.config import config
 from specfleet.flags import with_settings
+from specfleet.gateway.command import gateway
 from specfleet.generate import generate
 from specfleet.inputs import parse_json, read_response_format, read_text
 from specfleet.launcher import ChildFailedError
 from specfleet.simulate.command import simulate
 from specfleet.status import print_status, read_status
+from specfleet.top import top
+from specfleet.trace.command import trace
 from specfleet.up import up
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -111,6 +117,9 @@ def _generate(
     signals.run(generate(settings, request, num_drafts=drafts, as_json=as_json))
 
 
+app.command("batch")(batch)
+
+
 @app.command("up")
 @with_settings(flags.FLEET)
 def _up(
@@ -150,6 +159,9 @@ def _target(settings: Settings) -> None:
         roles.run_worker("target", settings)
 
 
+app.command("gateway")(gateway)
+
+
 @app.command("status")
 @with_settings({})
 def _status(
@@ -164,6 +176,10 @@ def _status(
         print_status(status)
 
 
+app.command("top")(top)
+app.command("trace")(trace)
+app.command("config")(config)
+app.command("bench")(bench)
 app.command("simulate")(simulate)
 
 

@@ -10,7 +10,7 @@ import structlog
 import typer
 
 from common.logs import configure_logging
-from common.settings import load_settings, unknown_variables
+from common.settings import load_settings, setting_paths, unknown_variables
 
 Flags = dict[str, tuple[str, str]]  # from a setting to its flag and help
 Command = Callable[..., None]
@@ -102,6 +102,12 @@ def with_settings(flags: Flags) -> Callable[[Command], Command]:
         return run
 
     return decorate
+
+
+def given_in(context: typer.Context) -> tuple[dict[str, object], Path | None]:
+    """The settings on a command line, and its config file."""
+    flags = {path: context.params.get(path.replace(".", "_")) for path in setting_paths()}
+    return flags, Path(file) if (file := context.params["config"]) else None
 
 
 def _parameter(name: str, annotation: object) -> inspect.Parameter:

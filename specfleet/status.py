@@ -2,50 +2,61 @@
 
 from typing import Any
 
-from rich import box
-from rich.console import Console
 from rich.table import Table
 
-from common.registry import Registry, is_ready
+from common.registry import Member, Registry, is_ready
 from common.settings import Settings
-from common.streams import connect
+from common.streams import Streams, connect
+from specfleet.terminal import plain_console, plain_table, printable
+
+Status = dict[str, Any]
 
 _ORDER = ("orchestrator", "target", "draft")
 
 
-async def read_status(settings: Settings) -> dict[str, Any]:
+async def read_status(settings: Settings) -> Status:
     async with connect(settings) as streams:
-        members = await Registry(streams).members()
-        backlog = await streams.redis.xlen(streams.keys.requests)
-    members.sort(key=lambda member: _ORDER.index(member.role))
+        return await status_of(streams, await Registry(streams).members())
+
+
+async def status_of(streams: Streams, members: list[Member]) -> Status:
+    members = sorted(members, key=lambda member: _ORDER.index(member.role))
     return {
         "ready": is_ready(members),
-        "namespace": settings.namespace,
-        "backlog": backlog,
+        "namespace": streams.keys.namespace,
+        "backlog": await streams.redis.xlen(streams.keys.requests),
+        "batch_backlog": await streams.redis.xlen(streams.keys.batch),
         "members": [member.model_dump() | {"model": member.model.name} for member in members],
     }
 
 
-def print_status(status: dict[str, Any]) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
+def print_status(status: Status) -> None:
+    console = plain_console()
+    console.print(headline(status))
+    if status["members"]:
+        console.print(member_table(status))
+
+
+def headline(status: Status) -> str:
     members = status["members"]
     missing = [role for role in _ORDER[:2] if all(member["role"] != role for member in members)]
     cause = f"no {' and no '.join(missing)}" if missing else "the target has another model"
     state = "ready" if status["ready"] else f"not ready ({cause})"
-    console.print(f"{status['namespace']}: {state}, {status['backlog']} queued or running")
-    if not members:
-        return
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    for column in ("member", "pid", "model", "runs on", "load", "KV used"):
-        table.add_column(column, overflow="fold")
-    for member in members:
+    bulk = f", and {status['batch_backlog']} in the bulk lane" if status["batch_backlog"] else ""
+    return f"{status['namespace']}: {state}, {status['backlog']} queued or running{bulk}"
+
+
+def member_table(status: Status) -> Table:
+    table = plain_table("member", ">pid", "model", "runs on", ">load", ">KV used")
+    table.columns[0].no_wrap = True
+    for member in status["members"]:
         size = member["kv_tokens"]
         table.add_row(
-            member["name"],
+            printable(member["name"]),
             str(member["pid"]),
-            member["model"],
-            f"{member['device']} {member['kernel']}",
+            printable(member["model"]),
+            printable(f"{member['device']} {member['kernel']}"),
             str(member["load"]),
             f"{1 - member['free_kv_tokens'] / size:.0%}" if size else "",
         )
-    console.print(table)
+    return table

@@ -1,11 +1,14 @@
 import json
+import re
 from pathlib import Path
 
 import pytest
 
 from common.errors import FatalError
-from common.settings import load_settings, setting_paths, unknown_variables, variable_name
-from specfleet.flags import FLEET, SHARED
+from common.settings import load_settings, setting_paths, unknown_variables
+from specfleet.cli import app
+from specfleet.flags import FLEET, GATEWAY, SHARED
+from tests.support.command import invoke
 
 FILE = (
     "namespace: file\nresult_ttl_s: 7\ntarget:\n  model_name: file\n  threads: 3\n  device: cpu\n"
@@ -56,7 +59,7 @@ def test_the_environment_carries_settings_to_a_child(monkeypatch):
         ("SPECFLEET_RESULT_TTL_S", "soon", "SPECFLEET_RESULT_TTL_S.*integer.*'soon'"),
         ("SPECFLEET_TARGET_DEVICE", "gpu", "SPECFLEET_TARGET_DEVICE.*cuda:N"),
         ("SPECFLEET_TARGET_KERNEL", "int8", "target.kernel.*'int8'"),
-        ("SPECFLEET_TARGET_MODEL", "x", "unknown setting.*did you mean 'target.model_name'"),
+        ("SPECFLEET_TARGET_MODEL", "x", "unknown setting.*mean 'SPECFLEET_TARGET_MODEL_NAME'"),
         ("SPECFLEET_REDIS_URL", "localhost", "redis_url.*redis://"),
     ],
 )
@@ -87,16 +90,41 @@ def test_a_wrong_file_is_named(tmp_path, name, text, problem):
 
 def test_a_variable_that_nothing_reads_is_pointed_out(monkeypatch):
     monkeypatch.setenv("SPECFLEET_REDIS_URI", "x")
+    monkeypatch.setenv("SPECFLET_NAMESPACE", "x")
+    monkeypatch.setenv("specfleet_log_level", "debug")
     assert unknown_variables() == [
-        "SPECFLEET_REDIS_URI is not a setting; did you mean 'SPECFLEET_REDIS_URL'?"
+        "SPECFLEET_REDIS_URI is not a setting; did you mean 'SPECFLEET_REDIS_URL'?",
+        "SPECFLET_NAMESPACE is not a setting; did you mean 'SPECFLEET_NAMESPACE'?",
     ]
 
 
-def test_the_manual_lists_every_setting_and_flag():
+def test_config_says_where_each_setting_came_from_and_hides_secrets(tmp_path, monkeypatch):
+    (file := tmp_path / "fleet.yaml").write_text(FILE + "api_key: secret")
+    monkeypatch.setenv("SPECFLEET_TARGET_THREADS", "5")
+    monkeypatch.setenv("SPECFLEET_REDIS_URL", "redis://me:secret@host:1/2?password=secret")
+    monkeypatch.setenv("OTEL_EXPORTER_OTLP_HEADERS", "authorization=secret")
+    arguments = ["config", "--config", str(file), "--target-model", "[red]\x1b[2J"]
+    rows = json.loads(invoke(*arguments, "--json"))
+    assert set(setting_paths()) < set(rows)
+    assert rows["target.model_name"]["source"] == "the command line"
+    assert rows["target.threads"] == {"value": 5, "source": "SPECFLEET_TARGET_THREADS"}
+    assert rows["result_ttl_s"] == {"value": 7, "source": str(file)}
+    assert rows["draft.threads"] == {"value": None, "source": "default"}
+    table = invoke(*arguments)
+    assert r"[red]\x1b[2J" in table
+    assert "redis://host:1/2" in table
+    assert "secret" not in table + json.dumps(rows)
+
+
+def test_the_manual_lists_exactly_the_settings_with_their_flags_and_every_command():
     manual = (Path(__file__).parents[2] / "docs/configuration.md").read_text()
-    for path in setting_paths():
-        section, _, key = path.rpartition(".")
-        assert f"`{key}`" in manual, variable_name(path)
-        if path in SHARED | FLEET:
-            flag = (SHARED | FLEET)[path][0]
-            assert flag in manual or flag.replace(section, "ROLE") in manual
+    listed = {}
+    for part in manual.split("\n### ")[1:]:
+        sections = re.findall(r"`(\w+)`", part.partition("\n")[0]) or [""]
+        for key, flag in re.findall(r"^\| `(\w+)` \|([^|]*)\|", part, re.MULTILINE):
+            listed |= {f"{s}.{key}".lstrip("."): flag.replace("ROLE", s) for s in sections}
+    assert set(listed) == set(setting_paths())
+    for path, (flag, _) in (SHARED | FLEET | GATEWAY).items():
+        assert f"`{flag}`" in listed[path]
+    for command in app.registered_commands:
+        assert re.search(rf"^\|[^|]*`(specfleet )?{command.name}\b", manual, re.MULTILINE)

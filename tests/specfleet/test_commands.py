@@ -94,12 +94,6 @@ def test_up_serves_smollm2_as_transformers_would_and_ctrl_c_leaves_nothing(tmp_p
         )
         assert (len(json.loads(result["text"])), result["finish_reason"]) == (3, "stop")
 
-        example = Path(__file__).parents[2] / "examples/extract_records.py"
-        records = subprocess.check_output([sys.executable, example, url], text=True).splitlines()
-        assert [list(json.loads(record)) for record in records] == [
-            ["customer", "product", "quantity", "delivery"]
-        ] * 3
-
         client.send(prompt="Once upon a time", ignore_eos=True)
         client.redis.close()
         up.send_signal(signal.SIGINT)

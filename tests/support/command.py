@@ -1,0 +1,15 @@
+"""Runs a command in the test process."""
+
+from unittest.mock import patch
+
+from typer.testing import CliRunner
+
+from specfleet.cli import app
+
+
+def invoke(*arguments):
+    """Returns its standard output. The tests' own logging stays in place."""
+    with patch("specfleet.flags.configure_logging"):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
