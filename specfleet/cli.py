@@ -121,7 +121,7 @@ app.command("batch")(batch)
 
 
 @app.command("up")
-@with_settings(flags.FLEET)
+@with_settings(flags.UP)
 def _up(
     settings: Settings,
     targets: Annotated[int, Option(min=1, help="Target workers to start.")] = 1,

@@ -15,7 +15,7 @@ from specfleet.terminal import plain_console, plain_table, printable
 _HIDDEN = "(hidden)"
 
 
-@with_settings(flags.FLEET | flags.GATEWAY)
+@with_settings(flags.UP)
 def config(
     settings: Settings,
     context: typer.Context,

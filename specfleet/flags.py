@@ -72,6 +72,11 @@ GATEWAY: Flags = {
     "gateway.port": ("--port", "The gateway's port."),
     **TELEMETRY,
 }
+UP: Flags = {
+    **FLEET,
+    **GATEWAY,
+    "data_dir": ("--data-dir", "Where the private Redis keeps requests and results."),
+}
 
 
 def with_settings(flags: Flags) -> Callable[[Command], Command]:

@@ -7,7 +7,7 @@ import pytest
 from common.errors import FatalError
 from common.settings import load_settings, setting_paths, unknown_variables
 from specfleet.cli import app
-from specfleet.flags import FLEET, GATEWAY, SHARED
+from specfleet.flags import SHARED, UP
 from tests.support.command import invoke
 
 FILE = (
@@ -124,7 +124,7 @@ def test_the_manual_lists_exactly_the_settings_with_their_flags_and_every_comman
         for key, flag in re.findall(r"^\| `(\w+)` \|([^|]*)\|", part, re.MULTILINE):
             listed |= {f"{s}.{key}".lstrip("."): flag.replace("ROLE", s) for s in sections}
     assert set(listed) == set(setting_paths())
-    for path, (flag, _) in (SHARED | FLEET | GATEWAY).items():
+    for path, (flag, _) in (SHARED | UP).items():
         assert f"`{flag}`" in listed[path]
     for command in app.registered_commands:
         assert re.search(rf"^\|[^|]*`(specfleet )?{command.name}\b", manual, re.MULTILINE)

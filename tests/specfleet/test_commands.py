@@ -62,7 +62,8 @@ def test_up_serves_smollm2_as_transformers_would_and_ctrl_c_leaves_nothing(tmp_p
     tokenizer = models.tokenizer_of(SMOL)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     expected = models.stock_greedy(SMOL, prompt, 32)
-    with running("up", "--target-model", SMOL, "--redis-port", "0") as up:
+    private = ["--redis-port", "0", "--port", "0", "--data-dir", tmp_path]
+    with running("up", "--target-model", SMOL, *private) as up:
         url = next(found[1] for line in up.stdout if (found := re.search(r"ready on (\S+)", line)))
         children = psutil.Process(up.pid).children(recursive=True)
 
