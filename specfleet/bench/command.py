@@ -13,9 +13,9 @@ from specfleet.bench.output import Output
 from specfleet.bench.plan import MODES, Plan, check_name, read_concurrencies, read_modes, read_peers
 from specfleet.bench.record import load_record
 from specfleet.bench.summary import summarise
-from specfleet.bench.tables import printable
 from specfleet.bench.workload import read_workload
 from specfleet.flags import with_settings
+from specfleet.terminal import printable
 
 
 @with_settings(flags.FLEET)

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from common.errors import FatalError
 from specfleet.bench.record import Record
 from specfleet.bench.summary import Row, summarise
-from specfleet.bench.tables import printable
 from specfleet.plotting import save_figure
+from specfleet.terminal import printable
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

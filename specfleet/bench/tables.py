@@ -3,23 +3,18 @@
 from collections.abc import Callable
 from dataclasses import astuple
 
-from rich import box
-from rich.console import Console
 from rich.table import Table
 
 from specfleet.bench.findings import cautions, problems
 from specfleet.bench.record import Record
 from specfleet.bench.summary import Figure, Row, Summary
+from specfleet.terminal import plain_console, plain_table, printable
 
 Columns = dict[str, Callable[[Row], str]]
 
-_FILE_WIDTH = 120
-
 
 def print_report(record: Record, summary: Summary) -> None:
-    console = Console(markup=False, highlight=False, emoji=False)
-    if not console.is_terminal:
-        console.width = _FILE_WIDTH
+    console = plain_console()
 
     def say(text: str, style: str | None = None) -> None:
         console.print(printable(text), style=style, soft_wrap=True)
@@ -56,18 +51,10 @@ def print_report(record: Record, summary: Summary) -> None:
         say(f"Note: {line}", "yellow")
 
 
-def printable(text: str) -> str:
-    """A peer's or a file's words must not be able to command the terminal."""
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
-
-
 def _table(rows: list[Row], columns: Columns) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column("contender", overflow="fold")
     if any(row.concurrency > 1 for row in rows):
         columns = {"at once": lambda row: str(row.concurrency)} | columns
-    for title in columns:
-        table.add_column(title, justify="right", overflow="fold")
+    table = plain_table("contender", *(f">{title}" for title in columns))
     for row in rows:
         table.add_row(printable(row.contender), *(cell(row) for cell in columns.values()))
     return table
