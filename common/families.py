@@ -34,6 +34,10 @@ def context_length(config: Any) -> int:
     return length
 
 
+def head_dim(config: Any) -> int:
+    return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
+
+
 def layer_windows(config: Any) -> list[int | None]:
     """How many positions each layer looks back, the token's own included; None is all."""
     window = None

@@ -91,3 +91,13 @@ class TokenTree:
                     parent, self.tokens[node], self.logprobs[node], self.forced[node]
                 )
         return tree
+
+    def under(self, top: int, end: int | None = None) -> tuple["TokenTree", list[int]]:
+        """The tree whose root is `top`, of the nodes before `end`; and their numbers here."""
+        tree, moved = TokenTree(), {top: ROOT}
+        for node in range(top + 1, len(self) if end is None else end):
+            if (parent := moved.get(self.parents[node])) is not None:
+                moved[node] = tree.add(
+                    parent, self.tokens[node], self.logprobs[node], self.forced[node]
+                )
+        return tree, list(moved)[1:]

@@ -13,7 +13,7 @@ from common.messages import Failed, Header, Job, Miss, Release, Reply
 from workers.context import Context
 from workers.engine.batch import Chunk
 from workers.engine.engine import Engine
-from workers.engine.kv_cache import pages_for
+from workers.engine.pages import pages_for
 from workers.engine.sequence import Sequence
 from workers.role import Role, Task, reply_to
 
@@ -108,7 +108,7 @@ class Scheduler:
         if session is None and job.setup and not job.base:
             grammar = job.setup.grammar
             start = self._compilers.submit(self._compile_grammar, grammar) if grammar else None
-            context = Context(job.setup, Sequence(self._engine.cache), start)
+            context = Context(job.setup, Sequence(self._engine.cache, job.setup.cache_salt), start)
             session = self._sessions[key] = _Session(context, self._clock())
         if session is None or job.base > len(session.context.tokens):
             self._replies.append(Miss(**reply_to(job, self._name)))
@@ -163,7 +163,7 @@ class Scheduler:
             return True
         stale = [s for s in older if s.job is None and self._clock() - s.touched_at > STALE_S]
         victims = [victim for victim in [*stale, *reversed(younger)] if victim.sequence.pages]
-        within_reach = len(sequence.pages) + self._engine.cache.num_free_pages
+        within_reach = len(sequence.pages) + self._engine.cache.pages.num_free
         within_reach += sum(len(victim.sequence.pages) for victim in victims)
         if within_reach < pages_for(len(sequence.tokens) + len(sequence.tree)):
             return False

@@ -16,8 +16,8 @@ from common.settings import Settings, WorkerSettings
 from common.streams import connect, persist
 from workers.draft import Drafter
 from workers.engine.engine import Engine
-from workers.engine.kv_cache import PAGE_SIZE
 from workers.engine.loading import load_engine
+from workers.engine.pages import PAGE_SIZE
 from workers.heartbeat import heartbeat
 from workers.scheduler import Scheduler
 from workers.spans import JobSpans
@@ -65,8 +65,8 @@ class Worker:
             kernel=engine.kernel,
             max_context=engine.max_context,
             kv_tokens=engine.cache.capacity,
-            free_kv_tokens=engine.cache.num_free_pages * PAGE_SIZE,
-            tree_rows=self._settings.target.tree_rows or engine.tree_rows,
+            free_kv_tokens=engine.cache.pages.num_free * PAGE_SIZE,
+            tree_rows=self._settings.target.tree_rows or 8,
         )
 
     async def serve(self, tracer: Tracer) -> None:

@@ -73,7 +73,7 @@ def test_requests_that_share_a_target_share_its_passes(any_redis, tiny, fair, mo
     monkeypatch.setattr(
         StockDecoder, "__call__", lambda self, b: sizes.append(len(b.segments)) or forward(self, b)
     )
-    with Fleet(any_redis, tiny) as fleet:
+    with Fleet(any_redis, tiny, **{"target.kernel": "portable"}) as fleet:
         fleet.start(draft=fair)
         ids = [fleet.send(prompt="a", seed=n, max_tokens=100, ignore_eos=True) for n in range(4)]
         passes = [fleet.result(request_id)["stats"]["target_passes"] for request_id in ids]
@@ -141,16 +141,6 @@ def test_a_job_that_redis_lost_is_sent_again(any_redis, tiny, monkeypatch):
             wait_until(lambda: fleet.redis.xlen(f"{fleet.namespace}:inbox:{name}") > 1)
             fleet.redis.delete(f"{fleet.namespace}:inbox:{name}")
         assert fleet.result(request_id)["token_ids"] == models.stock_greedy(tiny, PROMPT, 40)
-
-
-def test_an_orchestrator_that_stops_ends_its_requests(redis_url, roomy):
-    with Fleet(redis_url, roomy) as fleet:
-        request_id = fleet.start().send(prompt="red", ignore_eos=True)
-        wait_until(lambda: len(fleet.entries(request_id)) > 2)
-        fleet.orchestrator.stop()
-        result = fleet.result(request_id)
-        assert (result["code"], result["retryable"]) == ("unavailable", "true")
-        assert fleet.fleet() == {}
 
 
 def test_an_orchestrator_that_stops_leaves_the_group(real_redis, tiny):

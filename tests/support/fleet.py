@@ -156,7 +156,9 @@ class Fleet(Client, ExitStack):
         ExitStack.__init__(self)
         self.callback(self.redis.close)
         self._flags = {"redis_url": url, "namespace": self.namespace, "target.model_name": target}
-        self._flags |= {f"{role}.device": "cpu" for role in ("draft", "target")} | flags
+        self._flags |= {f"{role}.device": "cpu" for role in ("draft", "target")}
+        # A fixed budget: a measured one would follow the load on the machine.
+        self._flags |= {"drain_s": 0, "target.tree_rows": 8} | flags
         self.spans = InMemorySpanExporter()
         self._provider = TracerProvider(shutdown_on_exit=False)
         self._provider.add_span_processor(SimpleSpanProcessor(self.spans))

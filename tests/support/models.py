@@ -1,5 +1,6 @@
 """Tiny models and tokenizers, made on the spot, and transformers' own answers for them."""
 
+import os
 from functools import cache
 
 import torch
@@ -9,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTra
 from common.model_card import load_card
 from common.settings import DraftSettings, TargetSettings
 from workers.engine.loading import load_engine
+from workers.engine.native.library import library
 
 CORPUS = ["red green blue", "the quick brown fox jumps over the lazy dog", "user assistant a b"]
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]
@@ -105,6 +107,15 @@ def save(model, folder, tokenizer=None):
     model.save_pretrained(folder)
     (tokenizer or byte_level_tokenizer()).save_pretrained(folder)
     return str(folder)
+
+
+def has_native_kernels():
+    try:
+        library()
+    except RuntimeError:
+        assert not os.environ.get("CI"), "CI must test the native kernels"
+        return False
+    return True
 
 
 def load(folder, drafter=False, **settings):

@@ -10,15 +10,31 @@ from common.tree import ROOT, TokenTree
 from tests.support import models
 from workers.engine.batch import Chunk
 from workers.engine.fused import FusedDecoder
-from workers.engine.kv_cache import PAGE_SIZE, runs_of
+from workers.engine.native.decoder import NativeDecoder
+from workers.engine.pages import PAGE_SIZE, runs_of
 from workers.engine.sequence import Sequence
+from workers.engine.stock import StockDecoder
 
 TOKENS = st.integers(3, 299)
 PROMPTS = st.sampled_from([1, 7, 8, 9, 30]).flatmap(
     lambda length: st.lists(TOKENS, min_size=length, max_size=length)
 )
-CASES = [(family, False) for family in SUPPORTED]
-CASES += [(family, True) for family in ("llama", "mistral", "qwen2")]
+FUSED = ("llama", "mistral", "qwen2", "qwen3")
+CASES = [(family, StockDecoder) for family in SUPPORTED]
+CASES += [(family, decoder) for family in FUSED for decoder in (FusedDecoder, NativeDecoder)]
+
+
+def load(folder, decoder):
+    """With the native kernel wherever it is exact and does not bring its own decoder."""
+    is_fused = models.stock_model(folder).config.model_type in FUSED
+    is_native = decoder is NativeDecoder or (not is_fused and models.has_native_kernels())
+    if is_native and not models.has_native_kernels():
+        pytest.skip("this machine has no C compiler with OpenMP")
+    engine = models.load(
+        folder, decoder is FusedDecoder, kernel="native" if is_native else "portable"
+    )
+    assert isinstance(engine.decoder, decoder)
+    return engine
 
 
 @st.composite
@@ -29,14 +45,12 @@ def trees(draw):
     return tree
 
 
-@pytest.fixture(scope="module", params=CASES, ids=lambda case: case[0] + "-fused" * case[1])
+@pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0]}-{case[1].__name__}")
 def loaded(request, tmp_path_factory):
     """From a bfloat16 checkpoint, as most are published."""
-    family, fused = request.param
+    family, decoder = request.param
     folder = models.save(models.random_model(family).bfloat16(), tmp_path_factory.mktemp(family))
-    engine = models.load(folder, drafter=fused, kernel="portable" if fused else "auto")
-    assert isinstance(engine.decoder, FusedDecoder) == fused
-    return folder, engine
+    return folder, load(folder, decoder)
 
 
 def run(engine, sequences):
@@ -85,11 +99,11 @@ def test_a_tree_can_be_run_a_level_at_a_time(loaded):
 
 def test_a_prefill_in_chunks_on_scattered_pages_equals_one_pass(loaded):
     folder, engine = loaded
-    pages = [[] for _ in range(engine.cache.num_free_pages)]
+    pages = [[] for _ in range(engine.cache.pages.num_free)]
     for page in pages:
-        engine.cache.grow(page, PAGE_SIZE)
+        engine.cache.pages.grow(page, PAGE_SIZE)
     for page in sorted(pages)[::2]:
-        engine.cache.free(page)
+        engine.cache.pages.free(page)
     sequence = Sequence(engine.cache)
     sequence.commit(0, list(range(10, 70)))
     assert sequence.reserve(0)
@@ -98,7 +112,7 @@ def test_a_prefill_in_chunks_on_scattered_pages_equals_one_pass(loaded):
     assert [len(output) for output in outputs] == [0, 0, 1]
     assert_stock(folder, outputs[-1][0], sequence.tokens)
     for page in [*pages, sequence.pages]:
-        engine.cache.free(page)
+        engine.cache.pages.free(page)
 
 
 @pytest.mark.parametrize("length", [7, 8, 9, 30])
@@ -115,7 +129,7 @@ def test_prompts_around_the_length_of_a_sliding_window(loaded, length):
 ORIGINAL = {"original_max_position_embeddings": 32}
 
 
-@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("decoder", [StockDecoder, FusedDecoder, NativeDecoder])
 @pytest.mark.parametrize(
     "rope",
     [
@@ -126,9 +140,9 @@ ORIGINAL = {"original_max_position_embeddings": 32}
     ],
     ids=lambda rope: rope["rope_type"],
 )
-def test_scaled_rope_does_not_depend_on_a_longer_neighbour(tmp_path, rope, fused):
+def test_scaled_rope_does_not_depend_on_a_longer_neighbour(tmp_path, rope, decoder):
     model = models.random_model(rope_parameters=rope | {"factor": 4.0, "rope_theta": 1e4})
-    engine = models.load(folder := models.save(model, tmp_path), fused, kernel="portable")
+    engine = load(folder := models.save(model, tmp_path), decoder)
     sequences = [Sequence(engine.cache), Sequence(engine.cache)]
     for sequence, length in zip(sequences, (9, engine.max_context), strict=True):
         sequence.commit(0, list(range(10, 10 + length)))
@@ -152,7 +166,7 @@ def test_a_context_that_is_sent_again_or_changed_keeps_only_what_still_holds(tin
 def test_neighbours_that_grow_together_each_stay_in_one_run(tiny):
     cache, neighbours = models.load(tiny).cache, [[], [], []]
     for length in range(1, 200):
-        assert all(cache.grow(pages, length) for pages in neighbours)
+        assert all(cache.pages.grow(pages, length) for pages in neighbours)
     assert [len(runs_of(pages, 199)) for pages in neighbours] == [1, 1, 1]
-    assert not cache.grow(neighbours[0], cache.capacity)
+    assert not cache.pages.grow(neighbours[0], cache.capacity)
     assert len(neighbours[0]) == 13

@@ -36,7 +36,7 @@ def narrow(tmp_path_factory):
     return models.save(models.random_model("qwen2").bfloat16(), tmp_path_factory.mktemp("narrow"))
 
 
-@pytest.mark.parametrize("kernel", [kernels.FP16, kernels.ONEDNN, kernels.PORTABLE])
+@pytest.mark.parametrize("kernel", [kernels.NATIVE, kernels.FP16, kernels.ONEDNN, kernels.PORTABLE])
 def test_each_exact_kernel_equals_transformers(narrow, kernel):
     needs(kernel)
     engine = models.load(narrow, kernel=kernel.name)

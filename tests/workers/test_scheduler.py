@@ -150,7 +150,7 @@ def test_a_request_whose_owner_has_gone_quiet_gives_way_and_is_forgotten(tiny):
     assert [reply.request for reply in target.ask()] == ["next"]
     target.now += FORGOTTEN_S + 1
     target.ask()
-    assert (len(target.scheduler), target.engine.cache.num_free_pages) == (0, 4)
+    assert (len(target.scheduler), target.engine.cache.pages.num_free) == (0, 4)
 
 
 def test_a_drafter_without_room_answers_at_once_with_no_tree(tiny):

@@ -22,8 +22,8 @@ def attend(
     softcap: float | None = None,
 ) -> Tensor:  # [rows, heads, dim]
     keys, values = batch.cache.layers[layer]
-    keys.index_copy_(1, batch.slots, key)
-    values.index_copy_(1, batch.slots, value)
+    keys.index_copy_(1, batch.tensors.slots, key)
+    values.index_copy_(1, batch.tensors.slots, value)
     num_heads, _, dim = query.shape
     num_kv_heads, window = key.shape[0], batch.windows[layer]
     outputs = []
@@ -45,17 +45,22 @@ def attend(
 
 
 def _read(pool: Tensor, runs: list[slice]) -> Tensor:
-    """A view, unless the sequence has outgrown its first run."""
+    """A view, unless the sequence shares a prefix or has outgrown its first run."""
     if len(runs) == 1:
         return pool[None, :, runs[0]]
     return torch.cat([pool[None, :, run] for run in runs], dim=2)
 
 
 def _mask(segment: Segment, window: int | None, group: int, like: Tensor) -> Tensor | None:
-    visible = segment.visible
+    rows, keys, end = segment.num_rows, segment.num_keys, segment.num_tokens
+    visible = torch.ones(rows, keys, dtype=torch.bool).tril_(keys - rows)
+    positions = torch.arange(keys)
+    if keys > end:
+        ancestry = torch.tensor(segment.tree.ancestry())
+        positions[end:] = end - 1 + ancestry.sum(1)
+        visible[-(keys - end) :, end:] = ancestry[-rows:]
     if window is not None:
         # By position, not by slot: a node lies further along in the cache than in the text.
-        positions = segment.key_positions
         visible = visible & (positions[-len(visible) :, None] - positions < window)
     if visible.all():
         return None

@@ -1,11 +1,14 @@
 """Lays many sequences out as one row of tokens, with no padding."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from workers.engine.kv_cache import KVCache, runs_of, slot_of
+from common.tree import TokenTree
+from workers.engine.kv_cache import KVCache
+from workers.engine.pages import runs_of, slot_of
 from workers.engine.sequence import Sequence
 
 
@@ -27,6 +30,10 @@ class Chunk:
         return range(self.sequence.num_cached_nodes, len(self.sequence.tree))
 
     @property
+    def num_rows(self) -> int:
+        return self.num_tokens + len(self.nodes)
+
+    @property
     def num_logit_rows(self) -> int:
         """The root's row, if its token is in this chunk, and one for each node."""
         return (self.reaches_end and self.num_tokens > 0) + len(self.nodes)
@@ -34,13 +41,30 @@ class Chunk:
 
 @dataclass
 class Segment:
-    """One chunk's rows, and the keys that they attend to."""
+    """One chunk's rows, and its keys: `num_tokens` tokens, then nodes. The rows are the last."""
 
     rows: slice
-    runs: list[slice]
-    key_positions: Tensor  # [keys]; the rows are the last of the keys
-    visible: Tensor  # [rows, keys]
+    num_keys: int
+    num_tokens: int
+    pages: list[int]
+    tree: TokenTree
     masks: dict[int | None, Tensor | None] = field(default_factory=dict)  # by window
+
+    @property
+    def num_rows(self) -> int:
+        return int(self.rows.stop - self.rows.start)
+
+    @cached_property
+    def runs(self) -> list[slice]:
+        return runs_of(self.pages, self.num_keys)
+
+
+@dataclass(frozen=True)
+class Tensors:
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    logit_rows: Tensor
 
 
 class Batch:
@@ -51,33 +75,29 @@ class Batch:
         windows: list[int | None],
         device: torch.device,
     ) -> None:
-        self.cache = cache
-        self.windows = windows
+        self.cache, self.windows, self._device = cache, windows, device
         self.segments: list[Segment] = []
-        tokens: list[int] = []
-        slots: list[int] = []
-        logit_rows: list[int] = []
-        positions = []
+        self.tokens: list[int] = []
+        self.positions: list[int] = []
+        self.slots: list[int] = []
+        self.logit_rows: list[int] = []
         for chunk in chunks:
-            sequence, first_row = chunk.sequence, len(tokens)
-            end = sequence.num_cached + chunk.num_tokens
-            tokens += sequence.tokens[sequence.num_cached : end]
-            tokens += (sequence.tree.tokens[node] for node in chunk.nodes)
-            num_rows, num_keys = len(tokens) - first_row, end + chunk.nodes.stop
-            slots += (slot_of(sequence.pages, i) for i in range(num_keys - num_rows, num_keys))
-            logit_rows += range(len(tokens) - chunk.num_logit_rows, len(tokens))
+            self._add(chunk)
 
-            key_positions = torch.arange(num_keys)
-            visible = torch.ones(num_rows, num_keys, dtype=torch.bool).tril_(num_keys - num_rows)
-            if chunk.nodes:
-                ancestry = torch.tensor(sequence.tree.ancestry())
-                key_positions[end:] = end - 1 + ancestry.sum(1)
-                visible[chunk.num_tokens :, end:] = ancestry[chunk.nodes.start :]
-            positions.append(key_positions[-num_rows:])
-            rows, runs = slice(first_row, len(tokens)), runs_of(sequence.pages, num_keys)
-            self.segments.append(Segment(rows, runs, key_positions, visible))
+    @cached_property
+    def tensors(self) -> Tensors:
+        parts = self.tokens, self.positions, self.slots, self.logit_rows
+        joined = torch.tensor([number for part in parts for number in part], device=self._device)
+        return Tensors(*joined.split([len(part) for part in parts]))
 
-        self.tokens = torch.tensor(tokens, device=device)
-        self.positions = torch.cat(positions).to(device)
-        self.slots = torch.tensor(slots, device=device)
-        self.logit_rows = torch.tensor(logit_rows, dtype=torch.long, device=device)
+    def _add(self, chunk: Chunk) -> None:
+        sequence, nodes, first_row = chunk.sequence, chunk.nodes, len(self.tokens)
+        tree, start = sequence.tree, sequence.num_cached
+        end = start + chunk.num_tokens
+        self.tokens += sequence.tokens[start:end] + tree.tokens[nodes.start : nodes.stop]
+        self.positions += [*range(start, end), *(end - 1 + tree.depth(node) for node in nodes)]
+        keys = range(end + nodes.stop)
+        self.slots += (slot_of(sequence.pages, key) for key in keys[-chunk.num_rows :])
+        rows = slice(first_row, len(self.tokens))
+        self.logit_rows += range(rows.stop - chunk.num_logit_rows, rows.stop)
+        self.segments.append(Segment(rows, len(keys), end, sequence.pages, tree))

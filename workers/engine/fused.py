@@ -1,4 +1,4 @@
-"""A Llama-shaped decoder in few operations, for drafters.
+"""A Llama-shaped decoder in few operations, for drafters that the native one cannot run.
 
 A small model's step is bound by Python rather than by its weights. This one joins q, k and v
 into one matrix and gate and up into another, and calls no modules in its layers.
@@ -16,7 +16,8 @@ from workers.engine.packing import Packer
 
 
 def can_fuse(config: Any) -> bool:
-    return config.model_type in ("llama", "mistral", "qwen2") and config.hidden_act == "silu"
+    families = ("llama", "mistral", "qwen2", "qwen3")
+    return config.model_type in families and config.hidden_act == "silu"
 
 
 class _Layer:
@@ -24,6 +25,10 @@ class _Layer:
         attention, mlp = layer.self_attn, layer.mlp
         self.attention_norm = packer.place(layer.input_layernorm.weight)
         self.mlp_norm = packer.place(layer.post_attention_layernorm.weight)
+        self.query_norm, self.key_norm = (
+            packer.place(getattr(attention, name).weight) if hasattr(attention, name) else None
+            for name in ("q_norm", "k_norm")
+        )
         self.qkv, self.output, self.gate_up, self.down = packer.pack(
             [
                 [attention.q_proj, attention.k_proj, attention.v_proj],
@@ -34,32 +39,38 @@ class _Layer:
         )
 
 
-class FusedDecoder:
+class FusedWeights:
     def __init__(self, model: Any, packer: Packer) -> None:
         config, body = model.config, model.model
-        (self._head,) = packer.pack([[model.lm_head]])
-        self._embed = packer.embedding(body.embed_tokens)
-        self._rotary = body.rotary_emb.to(packer.device)
-        self._layers = [_Layer(layer, packer) for layer in body.layers]
-        self._norm = packer.place(body.norm.weight)
-        self._num_heads: int = config.num_attention_heads
-        self._num_kv_heads: int = config.num_key_value_heads
-        self._head_dim: int = body.layers[0].self_attn.head_dim
-        self._eps: float = config.rms_norm_eps
+        (self.head,) = packer.pack([[model.lm_head]])
+        self.embed = packer.embedding(body.embed_tokens)
+        self.rotary = body.rotary_emb.to(packer.device)
+        self.layers = [_Layer(layer, packer) for layer in body.layers]
+        self.norm = packer.place(body.norm.weight)
+        self.num_heads: int = config.num_attention_heads
+        self.num_kv_heads: int = config.num_key_value_heads
+        self.head_dim: int = body.layers[0].self_attn.head_dim
+        self.eps: float = config.rms_norm_eps
 
+
+class FusedDecoder(FusedWeights):
     def __call__(self, batch: Batch) -> Tensor:  # [logit rows, vocabulary]
-        heads, dim, eps = self._num_heads, self._head_dim, self._eps
-        x = self._embed(batch.tokens)  # [rows, width]
+        heads, dim, eps = self.num_heads, self.head_dim, self.eps
+        x = self.embed(batch.tensors.tokens)  # [rows, width]
         rows, width = x.shape
-        cos, sin = self._rotary(x, batch.positions[None])  # [1, rows, dim]
+        cos, sin = self.rotary(x, batch.tensors.positions[None])  # [1, rows, dim]
         # With the sign in `sin`, rotating a vector's halves is one roll.
         sin[..., : dim // 2] *= -1
-        for index, layer in enumerate(self._layers):
+        for index, layer in enumerate(self.layers):
             qkv = layer.qkv(rms_norm(x, (width,), layer.attention_norm, eps))
-            qk, v = qkv.view(rows, -1, dim).transpose(0, 1).split(heads + self._num_kv_heads)
+            qk, v = qkv.view(rows, -1, dim).transpose(0, 1).split(heads + self.num_kv_heads)
+            if layer.query_norm is not None:
+                q, k = qk[:heads], qk[heads:]
+                q.copy_(rms_norm(q, (dim,), layer.query_norm, eps))
+                k.copy_(rms_norm(k, (dim,), layer.key_norm, eps))
             qk = torch.addcmul(qk * cos, qk.roll(dim // 2, -1), sin)
             attended = attend(batch, index, qk[:heads], qk[heads:], v, dim**-0.5)
             x += layer.output(attended.reshape(rows, -1))
             gate, up = layer.gate_up(rms_norm(x, (width,), layer.mlp_norm, eps)).chunk(2, -1)
             x += layer.down(silu(gate).mul_(up))
-        return self._head(rms_norm(x[batch.logit_rows], (width,), self._norm, eps))
+        return self.head(rms_norm(x[batch.tensors.logit_rows], (width,), self.norm, eps))

@@ -3,11 +3,13 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
+
+from workers.engine.native.matrix import Matrix
 
 Linear = Callable[[Tensor], Tensor]
 
@@ -69,6 +71,8 @@ def _int8_saturates() -> bool:
     return bool(sums.min() < 63)
 
 
+NATIVE = Kernel("native", Matrix, tolerance=1e-4)
+NATIVE_INT8 = Kernel("native", partial(Matrix, lossy=True), tolerance=0.1)
 INT8 = Kernel("int8", _int8, tolerance=0.1)
 FP16 = Kernel("fp16", _fp16, tolerance=1e-4, holds=_fits_fp16)
 ONEDNN = Kernel("onednn", _onednn, tolerance=1e-4)

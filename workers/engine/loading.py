@@ -1,7 +1,7 @@
 """From a model's name to an engine."""
 
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
@@ -13,14 +13,17 @@ from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
 from common.errors import FatalError
-from common.families import layer_windows
+from common.families import head_dim, layer_windows
 from common.model_card import ModelCard, explain_failure
 from common.settings import WorkerSettings
 from workers.engine.attention import ATTENTION
+from workers.engine.batch import Batch
 from workers.engine.engine import Engine
 from workers.engine.fused import FusedDecoder, can_fuse
-from workers.engine.kv_cache import PAGE_SIZE, KVCache, KVShape, pages_for
+from workers.engine.kv_cache import KVCache, KVShape
+from workers.engine.native.decoder import NativeDecoder, can_run_natively
 from workers.engine.packing import Packer, matrices
+from workers.engine.pages import PAGE_SIZE, Pages, pages_for
 from workers.engine.probe import candidates, rank_kernels
 from workers.engine.progress import Progress
 from workers.engine.stock import StockDecoder
@@ -34,7 +37,7 @@ log = structlog.get_logger()
 
 
 def load_engine(card: ModelCard, settings: WorkerSettings, *, drafter: bool) -> Engine:
-    """A drafter only guesses, so it may take lossy kernels and the fused decoder."""
+    """A drafter only guesses, so it may take lossy kernels."""
     name, config = settings.model_name, card.config
     device = _device(settings.device)
     if settings.threads:
@@ -49,10 +52,16 @@ def load_engine(card: ModelCard, settings: WorkerSettings, *, drafter: bool) -> 
         kernels = rank_kernels(kernels, settings.kernel, dtype, config.hidden_size, num_weights)
         with closing(Progress(name, num_weights)) as progress:
             packer = Packer(model, kernels, device, dtype, progress)
-            decoder_class = FusedDecoder if drafter and can_fuse(config) else StockDecoder
-            decoder = decoder_class(model, packer)
+            decoder: Callable[[Batch], torch.Tensor]
+            if is_native := kernels[0].name == "native" and can_run_natively(config):
+                decoder = NativeDecoder(model, packer)
+            elif drafter and can_fuse(config):
+                decoder = FusedDecoder(model, packer)
+            else:
+                decoder = StockDecoder(model, packer)
         del model
-        cache = _allocate_cache(card, settings, device, dtype, share=0.15 if drafter else 0.5)
+        shape = _kv_shape(config, dtype, turns_keys=is_native)
+        cache = _allocate_cache(card, settings, shape, device, share=0.15 if drafter else 0.5)
     if cache.capacity < card.max_context:
         log.warning(
             "the KV cache limits the context; raise kv_cache_gb for more",
@@ -129,20 +138,14 @@ def _fingerprint(model: Any, device: torch.device, dtype: torch.dtype) -> str:
     return digest.hexdigest()[:16]
 
 
+def _kv_shape(config: Any, dtype: torch.dtype, *, turns_keys: bool) -> KVShape:
+    num_kv_heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+    return KVShape(config.num_hidden_layers, num_kv_heads, head_dim(config), dtype, turns_keys)
+
+
 def _allocate_cache(
-    card: ModelCard,
-    settings: WorkerSettings,
-    device: torch.device,
-    dtype: torch.dtype,
-    share: float,
+    card: ModelCard, settings: WorkerSettings, shape: KVShape, device: torch.device, share: float
 ) -> KVCache:
-    config = card.config
-    shape = KVShape(
-        config.num_hidden_layers,
-        getattr(config, "num_key_value_heads", config.num_attention_heads),
-        getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        dtype,
-    )
     page_bytes = PAGE_SIZE * shape.bytes_per_token
     if settings.kv_cache_gb is not None:
         num_pages = int(settings.kv_cache_gb * GB / page_bytes)
@@ -153,7 +156,7 @@ def _allocate_cache(
         num_pages = min(int(budget / page_bytes), _MAX_CONTEXTS * pages_for(card.max_context))
     if num_pages < 1:
         raise ValueError(f"its KV cache needs a kv_cache_gb of at least {page_bytes / GB:.2g}")
-    return KVCache(shape, num_pages, device)
+    return KVCache(shape, Pages(num_pages, settings.prefix_cache), device)
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -7,7 +7,7 @@ import structlog
 import torch
 
 from common.errors import FatalError, first_line
-from workers.engine.kernels import FP16, INT8, ONEDNN, PORTABLE, Kernel, Linear
+from workers.engine.kernels import FP16, INT8, NATIVE, NATIVE_INT8, ONEDNN, PORTABLE, Kernel, Linear
 
 # A pass streams its weights from memory, so the trial's should overflow the processor's caches.
 MAX_TRIAL_WEIGHTS = 2**25
@@ -24,7 +24,7 @@ def candidates(device: torch.device, dtype: torch.dtype, *, lossy: bool) -> list
         return [PORTABLE]
     if dtype != torch.float32:
         return [ONEDNN, PORTABLE]
-    return [*([INT8] if lossy else []), FP16, ONEDNN, PORTABLE]
+    return [*([NATIVE_INT8, INT8] if lossy else [NATIVE]), FP16, ONEDNN, PORTABLE]
 
 
 def rank_kernels(

@@ -24,10 +24,10 @@ class StockDecoder:
 
     def __call__(self, batch: Batch) -> Tensor:  # [logit rows, vocabulary]
         output = self._model(
-            input_ids=batch.tokens[None],
-            position_ids=batch.positions[None],
+            input_ids=batch.tensors.tokens[None],
+            position_ids=batch.tensors.positions[None],
             use_cache=False,
-            logits_to_keep=batch.logit_rows,
+            logits_to_keep=batch.tensors.logit_rows,
             batch=batch,
         )
         logits: Tensor = output.logits[0]

@@ -1,0 +1,106 @@
+"""Lends out the pages of a KV cache, and finds full ones again by the text that led to them."""
+
+import hashlib
+from array import array
+from collections import Counter, OrderedDict
+from itertools import groupby
+
+PAGE_SIZE = 16
+# Free pages left behind a neighbour, so that both can grow and stay in one run.
+_GAP = 16
+_FREE = b"\0"
+
+
+def pages_for(num_tokens: int) -> int:
+    return -(-num_tokens // PAGE_SIZE)
+
+
+def slot_of(pages: list[int], index: int) -> int:
+    return pages[index // PAGE_SIZE] * PAGE_SIZE + index % PAGE_SIZE
+
+
+def runs_of(pages: list[int], num_tokens: int) -> list[slice]:
+    """The slots of a sequence's first `num_tokens`, as few unbroken runs."""
+    runs = []
+    for _, group in groupby(enumerate(pages[: pages_for(num_tokens)]), lambda p: p[1] - p[0]):
+        run = list(group)
+        start = run[0][1] * PAGE_SIZE
+        length = min(len(run) * PAGE_SIZE, num_tokens - run[0][0] * PAGE_SIZE)
+        runs.append(slice(start, start + length))
+    return runs
+
+
+def digest_of(before: bytes, tokens: list[int]) -> bytes:
+    """Names a page by its tokens and all before them. A collision would change an answer."""
+    return hashlib.blake2b(before + array("q", tokens).tobytes(), digest_size=32).digest()
+
+
+class Pages:
+    """A page is free, in use by one or more sequences, or idle: unused, but kept for its prefix."""
+
+    def __init__(self, num_pages: int, idle_share: float) -> None:
+        self._taken = bytearray(num_pages)
+        self._users: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()  # longest idle first
+        self._max_idle = int(idle_share * num_pages)
+        self._by_digest: dict[bytes, int] = {}
+        self._digests: dict[int, bytes] = {}
+
+    def __len__(self) -> int:
+        return len(self._taken)
+
+    @property
+    def num_free(self) -> int:
+        """With the idle ones, which give way to anyone."""
+        return len(self._taken) - len(self._users)
+
+    def grow(self, pages: list[int], num_tokens: int) -> bool:
+        """Extends `pages` to hold `num_tokens`, or changes nothing and returns False."""
+        wanted = pages_for(num_tokens)
+        if wanted - len(pages) > self.num_free:
+            return False
+        self._keep_idle(self.num_free - (wanted - len(pages)))
+        while len(pages) < wanted:
+            page = pages[-1] + 1 if pages else len(self._taken)
+            if self._taken[page : page + 1] != _FREE:
+                page = self._start_of_run(wanted - len(pages))
+            self._taken[page] = self._users[page] = 1
+            pages.append(page)
+        return True
+
+    def free(self, pages: list[int], keep: int = 0) -> None:
+        """The last first, so that a prefix is forgotten from its end."""
+        while len(pages) > keep:
+            self._users[page := pages.pop()] -= 1
+            if self._users[page]:
+                continue
+            del self._users[page]
+            if page in self._digests:
+                self._idle[page] = None
+            else:
+                self._taken[page] = 0
+        self._keep_idle(self._max_idle)
+
+    def publish(self, page: int, digest: bytes) -> None:
+        """Offers a full page to others. Nobody may write to it from here on."""
+        if self._max_idle and digest not in self._by_digest:
+            self._by_digest[digest], self._digests[page] = page, digest
+
+    def borrow(self, digest: bytes) -> int | None:
+        if (page := self._by_digest.get(digest)) is not None:
+            self._idle.pop(page, None)
+            self._users[page] += 1
+        return page
+
+    def _keep_idle(self, count: int) -> None:
+        while len(self._idle) > count:
+            page, _ = self._idle.popitem(last=False)
+            del self._by_digest[self._digests.pop(page)]
+            self._taken[page] = 0
+
+    def _start_of_run(self, num_pages: int) -> int:
+        roomy = self._taken.find(_FREE * (_GAP + num_pages + _GAP))
+        if roomy >= 0:
+            return roomy + _GAP if roomy else 0
+        tight = self._taken.find(_FREE * num_pages)
+        return tight if tight >= 0 else self._taken.find(_FREE)
