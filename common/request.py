@@ -162,6 +162,8 @@ class Request(Strict):
             raise ValueError("top_logprobs: needs logprobs to be true")
         if len(given := self._constraint_fields()) > 1:
             raise ValueError(f"give at most one constraint; got {' and '.join(given)}")
+        if self.callable_tools and self.constraint_field in _TEXT_CONSTRAINTS:
+            raise ValueError(f"{self.constraint_field}: cannot go with tools; response_format can")
         return self
 
     @property

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from common.errors import RequestError, quote
+from common.grammar.calls import translate_calls
 from common.grammar.compiler import GrammarCompiler
 from common.grammar.constraint import translate
 from common.grammar.state import GrammarSpec, GrammarState
@@ -15,6 +16,7 @@ from common.request import Request
 from common.request_setup import Setup
 from common.sampling import Sampling
 from common.settings import Settings
+from orchestrator.calls import CallReader
 from orchestrator.jump_forward import JumpForward
 from orchestrator.planner import Planner
 from orchestrator.prompt import PromptEncoder, check_token_ids, prompt_field
@@ -60,17 +62,22 @@ class Admission:
         prompt = self._encoder.encode(request)
         fit_max_tokens(request, len(prompt), self.card.max_context)
         reasoning, grammar = self._block(request, prompt), None
-        if constraint := request.constraint():
+        if field := request.constraint_field:
+            constraint = request.constraint()
+            if constraint and not request.callable_tools:
+                source = translate(constraint)
+            else:
+                source = translate_calls(request, self._encoder.call_format, self._compiler)
+            is_json = not constraint or constraint.kind == "json_schema"
             spec = GrammarSpec(
-                translate(constraint),
+                source,
                 self.card.vocab_size,
                 self.card.eos_tokens,
                 ignore_eos=request.ignore_eos,
-                is_fixed_json=constraint.kind == "json_schema"
-                and request.json_whitespace == "fixed",
+                is_fixed_json=is_json and request.json_whitespace == "fixed",
                 reasoning=reasoning,
             )
-            grammar = self._compiler.start(spec, constraint.field)
+            grammar = self._compiler.start(spec, field)
         return Prepared(request, prompt, reasoning, grammar)
 
     def admit(self, prepared: Prepared, entry_id: str, max_context: int) -> RequestState:
@@ -80,6 +87,9 @@ class Admission:
         spec = grammar.spec if grammar else None
         # Under a grammar, `ignore_eos` bars EOS until nothing else is allowed, and it then ends.
         goes_past_eos = request.ignore_eos and not grammar
+        calls = None
+        if request.callable_tools:
+            calls = CallReader(request, self._encoder.call_format, f"{sampling.seed} {prompt}")
         return RequestState(
             request,
             prompt,
@@ -96,6 +106,7 @@ class Admission:
             spell=self.spelling,
             grammar=grammar,
             reasoning=prepared.reasoning,
+            calls=calls,
         )
 
     def jumps(self, state: RequestState) -> JumpForward | None:

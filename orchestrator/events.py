@@ -4,6 +4,7 @@ import json
 from dataclasses import asdict
 
 from common.errors import RequestError
+from orchestrator.calls import CallPiece
 from orchestrator.spelling import Spelling
 from orchestrator.state import Piece, RequestState
 
@@ -22,7 +23,7 @@ def start(state: RequestState, model: str, fingerprint: str, trace_id: str) -> E
 
 
 def tokens(piece: Piece, spelling: Spelling) -> Event:
-    return {"type": "tokens", **_output(piece, spelling)}
+    return {"type": "tokens", **_output(piece, spelling, is_whole=False)}
 
 
 def done(state: RequestState, spelling: Spelling) -> Event:
@@ -34,7 +35,7 @@ def done(state: RequestState, spelling: Spelling) -> Event:
     return {
         "type": "done",
         "finish_reason": str(state.finish_reason),
-        **_output(state.sent(), spelling),
+        **_output(state.sent(), spelling, is_whole=True),
         "usage": _compact(usage),
         "stats": _compact(asdict(state.stats)),
     }
@@ -49,7 +50,7 @@ def error(failure: RequestError) -> Event:
     }
 
 
-def _output(piece: Piece, spelling: Spelling) -> Event:
+def _output(piece: Piece, spelling: Spelling, *, is_whole: bool) -> Event:
     def describe(token: int, logprob: float) -> dict[str, object]:
         """In the shape of OpenAI's chat API."""
         data = spelling.shown(token)
@@ -59,6 +60,8 @@ def _output(piece: Piece, spelling: Spelling) -> Event:
     fields = {"text": piece.text, "token_ids": _compact(piece.tokens)}
     if piece.reasoning:
         fields["reasoning"] = piece.reasoning
+    if piece.tool_calls:
+        fields["tool_calls"] = _compact([_call(call, is_whole) for call in piece.tool_calls])
     if piece.logprobs is not None:
         fields["logprobs"] = _compact(
             [
@@ -67,6 +70,16 @@ def _output(piece: Piece, spelling: Spelling) -> Event:
             ]
         )
     return fields
+
+
+def _call(call: CallPiece, is_whole: bool) -> dict[str, object]:
+    """As in OpenAI's messages and deltas."""
+    fields: dict[str, object] = {} if is_whole else {"index": call.index}
+    function = {"arguments": call.arguments}
+    if call.name is not None:
+        fields |= {"id": call.id, "type": "function"}
+        function = {"name": call.name} | function
+    return fields | {"function": function}
 
 
 def _compact(value: object) -> str:

@@ -4,8 +4,10 @@ import inspect
 from pathlib import Path
 
 from common.errors import FatalError, RequestError, first_line
+from common.grammar.constraint import blaming, check_size
 from common.model_card import ModelCard
 from common.request import Request
+from orchestrator.chat_template import ChatTemplate
 
 _PROBE = [{"role": "user", "content": "?"}]
 
@@ -23,6 +25,8 @@ class PromptEncoder:
                 self._tokenizer.apply_chat_template(_PROBE, chat_template=self._template)
             except Exception as error:
                 raise FatalError(f"wrong setting chat_template: {first_line(error)}") from None
+        self._chat = ChatTemplate(self._tokenizer, self._template)
+        self.call_format = self._chat.call_format
 
     def encode(self, request: Request) -> list[int]:
         field = prompt_field(request)
@@ -47,22 +51,15 @@ class PromptEncoder:
             )
         if taken := sorted(self._reserved & request.chat_template_kwargs.keys()):
             raise RequestError("invalid_request", f"chat_template_kwargs.{taken[0]}: is reserved")
-        messages = request.messages or []
-        self._check_size("messages", sum(len(message.content) for message in messages))
+        self._check_size("messages", sum(len(one.content or "") for one in request.messages or ()))
+        with blaming("tools"):
+            check_size([tool.model_dump(exclude_defaults=True) for tool in request.tools])
         try:
-            tokens: list[int] = self._tokenizer.apply_chat_template(
-                [message.model_dump(exclude_none=True) for message in messages],
-                chat_template=self._template,
-                add_generation_prompt=True,
-                sanitize_control_tokens=True,  # `<|im_end|>` in a message stays text
-                return_dict=False,
-                **request.chat_template_kwargs,
-            )
+            return self._chat.encode(request)
         except Exception as error:  # a template can raise anything
             raise RequestError(
                 "invalid_request", f"messages: the chat template refused them: {first_line(error)}"
             ) from None
-        return tokens
 
     def _check_size(self, field: str, num_characters: int) -> None:
         """Spares tokenising megabytes that cannot fit however they split."""

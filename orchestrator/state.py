@@ -10,9 +10,10 @@ from common.reasoning import Reasoning
 from common.request import Request
 from common.request_setup import Setup
 from common.sampling import Logprobs
+from orchestrator.calls import CallPiece, CallReader
 from orchestrator.text import OutputText
 
-FinishReason = Literal["stop", "length", "cancelled"]
+FinishReason = Literal["stop", "length", "tool_calls", "cancelled"]
 Source = Literal["drafted", "forced", "bonus"]
 
 # A character has at most four bytes, so at most three can be left open.
@@ -25,6 +26,7 @@ class Stats:
     drafted_tokens: int = 0
     accepted_tokens: int = 0
     forced_tokens: int = 0
+    opening_tokens: int = 0  # of those, the ones that came before the first pass
     jumps: int = 0
     rolled_back_tokens: int = 0
     grafting_rounds: int = 0
@@ -49,9 +51,10 @@ class Piece:
     reasoning: str
     tokens: list[int]
     logprobs: list[Logprobs] | None
+    tool_calls: Sequence[CallPiece] = ()
 
     def __bool__(self) -> bool:
-        return bool(self.text or self.reasoning or self.tokens)
+        return bool(self.text or self.reasoning or self.tokens or self.tool_calls)
 
 
 class RequestState:
@@ -66,6 +69,7 @@ class RequestState:
         spell: Callable[[int], bytes],
         grammar: GrammarState | None = None,
         reasoning: Reasoning | None = None,
+        calls: CallReader | None = None,
     ) -> None:
         self.request, self.setup, self.max_tokens = request, setup, max_tokens
         self.sampling, self.num_prompt_tokens = setup.sampling, len(prompt)
@@ -78,6 +82,7 @@ class RequestState:
         prompt_end = b"" if grammar else b"".join(map(spell, prompt[-_OPEN_CHARACTER_TOKENS:]))
         self._text = OutputText(request.stop, prompt_end)
         self._reasoning_text = OutputText(())
+        self._calls = calls
         self._logprobs: list[Logprobs] = []
         self._last_source: Source | None = None
         self._num_taken = 0
@@ -105,7 +110,8 @@ class RequestState:
                     Logprobs(0.0, [(token, 0.0)][:count]) if is_forced else measured
                 )
             if token in self._stop_tokens or self._add_text(token):
-                self.finish_reason = "stop"
+                has_called = self._calls and self._calls.is_complete
+                self.finish_reason = "tool_calls" if has_called else "stop"
             elif not self.num_remaining:
                 self.finish_reason = "length"
             elif self.grammar:
@@ -115,25 +121,29 @@ class RequestState:
         """What has not been sent."""
         final = self.finish_reason is not None
         start, self._num_taken = self._num_taken, self.num_output_tokens
-        return self._piece(
-            self._text.take(final=final), self._reasoning_text.take(final=final), start
-        )
+        if final and self._calls and not self._text.has_stopped:
+            self._text.add(self._calls.release(), may_stop=False)
+        text, reasoning = self._text.take(final=final), self._reasoning_text.take(final=final)
+        return self._piece(text, reasoning, self._calls.take() if self._calls else (), start)
 
     def sent(self) -> Piece:
-        return self._piece(self._text.sent, self._reasoning_text.sent, 0)
+        calls = self._calls.sent if self._calls else ()
+        return self._piece(self._text.sent, self._reasoning_text.sent, calls, 0)
 
-    def _piece(self, text: str, reasoning: str, start: int) -> Piece:
+    def _piece(self, text: str, reasoning: str, calls: Sequence[CallPiece], start: int) -> Piece:
         logprobs = None if self.sampling.top_logprobs is None else self._logprobs[start:]
-        return Piece(text, reasoning, self.tokens[self.num_prompt_tokens + start :], logprobs)
+        tokens = self.tokens[self.num_prompt_tokens + start :]
+        return Piece(text, reasoning, tokens, logprobs, calls)
 
     def _count(self, source: Source) -> None:
         self.stats.accepted_tokens += source == "drafted"
         self.stats.forced_tokens += source == "forced"
+        self.stats.opening_tokens += source == "forced" and not self.stats.target_passes
         self.stats.jumps += source == "forced" and self._last_source != "forced"
         self._last_source = source
 
     def _add_text(self, token: int) -> bool:
-        """Returns whether a stop string was completed. Reasoning is not searched for one."""
+        """Returns whether a stop string was completed. Reasoning and calls are not searched."""
         if block := self._reasoning:
             self._reasoning = block.after(token)
             if block.holds(token):
@@ -141,4 +151,7 @@ class RequestState:
                     self._reasoning_text.add(self._spell(token))
                 return False
         may_stop = self.num_output_tokens > self.request.min_tokens
-        return self._text.add(self._spell(token), may_stop=may_stop)
+        data = self._spell(token)
+        return self._text.add(
+            self._calls.add(token, data) if self._calls else data, may_stop=may_stop
+        )

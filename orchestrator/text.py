@@ -13,6 +13,7 @@ class OutputText:
         self._open = self._decoder.getstate()[0]
         self._sent: list[str] = []
         self._unsent = ""
+        self.has_stopped = False
 
     def add(self, data: bytes, *, may_stop: bool = True) -> bool:
         """Returns whether a stop string was completed. The text then ends before it."""
@@ -29,6 +30,7 @@ class OutputText:
         if (start := min((index for index in found if index >= 0), default=None)) is None:
             return False
         self._unsent = self._unsent[:start]
+        self.has_stopped = True
         return True
 
     def take(self, *, final: bool) -> str:

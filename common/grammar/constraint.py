@@ -2,7 +2,10 @@
 
 import json
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Literal
 
 from llguidance import regex_to_lark
@@ -33,19 +36,34 @@ class Constraint:
 
 def translate(constraint: Constraint) -> str:
     """The same constraint always gives the same source, so the source can key a cache."""
+    with blaming(constraint.field):
+        check_size(constraint.value)
+        return source_of(_grammar(constraint))
+
+
+@contextmanager
+def blaming(field: str) -> Iterator[None]:
     try:
-        _check_size(constraint.value)
-        source = json.dumps({"grammars": [_grammar(constraint)]}, ensure_ascii=False)
-        if len(source) > MAX_SOURCE_BYTES:
-            raise RequestError("too_large", f"expands to over {MAX_SOURCE_BYTES:,} bytes")
+        yield
     except RequestError as error:
-        raise RequestError(error.code, f"{constraint.field}: {error}") from None
+        raise RequestError(error.code, f"{field}: {error}") from None
     except RecursionError:
-        raise RequestError("too_large", f"{constraint.field}: is nested too deeply") from None
+        raise RequestError("too_large", f"{field}: is nested too deeply") from None
+
+
+def source_of(grammar: dict[str, Any]) -> str:
+    source = json.dumps({"grammars": [grammar]}, ensure_ascii=False)
+    if len(source) > MAX_SOURCE_BYTES:
+        raise RequestError("too_large", f"expands to over {MAX_SOURCE_BYTES:,} bytes")
     return source
 
 
-def _check_size(value: Any) -> None:
+def styled_schema(schema: Any, whitespace: str) -> dict[str, Any]:
+    # The rewritten schema holds none of the author's keywords, so only this style counts.
+    return rewrite_schema(schema) | {"x-guidance": _STYLES[whitespace] | _ESCAPES}
+
+
+def check_size(value: Any) -> None:
     try:
         text = (
             value
@@ -61,12 +79,7 @@ def _check_size(value: Any) -> None:
 
 def _grammar(constraint: Constraint) -> dict[str, Any]:
     value = constraint.value
-    style = _STYLES[constraint.json_whitespace] | _ESCAPES
-
-    def json_schema(schema: Any) -> dict[str, Any]:
-        # The rewritten schema holds none of the author's keywords, so only this style counts.
-        return rewrite_schema(schema) | {"x-guidance": style}
-
+    json_schema = partial(styled_schema, whitespace=constraint.json_whitespace)
     if constraint.kind == "json_schema":
         return {"json_schema": json_schema(value)}
     if constraint.kind == "choice":

@@ -64,8 +64,17 @@ def names(shape: Shape, keyword: str) -> list[Any]:
     return list(dict.fromkeys(name for members in gather(shape, keyword) for name in members))
 
 
+class SchemaError(RequestError):
+    """Says which keyword of which subschema is at fault."""
+
+    path: str
+    keyword: str
+
+
 def refusal(
     path: str, keyword: str, why: str, code: Literal["invalid_request", "too_large"] | None = None
 ) -> RequestError:
     place = repr(path if len(path) <= 160 else f"{path[:60]}...{path[-97:]}")[1:-1]
-    return RequestError(code or "invalid_request", f"'{keyword}' at {place} {why}")
+    error = SchemaError(code or "invalid_request", f"'{keyword}' at {place} {why}")
+    error.path, error.keyword = path, keyword
+    return error

@@ -13,19 +13,19 @@ from starlette.responses import JSONResponse, Response
 
 from common.entry import MAX_ENTRY_BYTES
 from common.errors import RequestError, first_line, quote
-from common.streams import Streams
 from specfleet import __version__
 from specfleet.gateway.answers import error_body
 from specfleet.gateway.openapi import describe_body
 from specfleet.gateway.relay import check_ready, read_fleet
 from specfleet.gateway.reply import Reply, error_response
 from specfleet.gateway.translate import CHAT, COMPLETIONS, Call, Json, read_call
+from specfleet.protocol import Session
 
 # A larger body is checked in a thread, so that open streams do not stall meanwhile.
 _SMALL_BODY_BYTES = 2**14
 
 
-def create_app(streams: Streams, api_key: str | None) -> FastAPI:
+def create_app(session: Session, api_key: str | None) -> FastAPI:
     created = int(time.time())
 
     async def authorize(request: Request) -> None:
@@ -39,11 +39,11 @@ def create_app(streams: Streams, api_key: str | None) -> FastAPI:
         data = await _read_body(request)
         is_small = len(data) <= _SMALL_BODY_BYTES
         call = _parse(path, data) if is_small else await asyncio.to_thread(_parse, path, data)
-        check_ready(await read_fleet(streams))
-        return Reply(streams, call)
+        await check_ready(session)
+        return Reply(session, call, request.state.traceparent)
 
     async def served_model() -> Json:
-        fleet = await read_fleet(streams)
+        fleet = await read_fleet(session)
         model = {"id": fleet["model"], "object": "model", "created": created}
         return model | {"owned_by": "specfleet", "max_model_len": fleet["max_context"]}
 
@@ -74,7 +74,7 @@ def create_app(streams: Streams, api_key: str | None) -> FastAPI:
 
     @app.get("/health")
     async def health() -> Json:
-        check_ready(await read_fleet(streams))
+        await check_ready(session)
         return {"status": "ok"}
 
     for kind in (RequestError, HTTPException, Exception):

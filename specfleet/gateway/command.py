@@ -4,6 +4,7 @@ from contextlib import suppress
 
 from common.logs import configure_logging
 from common.settings import Settings
+from common.telemetry import tracing
 from specfleet import flags, signals
 from specfleet.flags import with_settings
 
@@ -17,5 +18,6 @@ def gateway(settings: Settings) -> None:
     with (
         suppress(signals.Stopped),
         listen(settings.gateway.host, settings.gateway.port) as listener,
+        tracing("gateway", settings) as tracer,
     ):
-        signals.run(serve(settings, listener))
+        signals.run(serve(settings, listener, tracer))

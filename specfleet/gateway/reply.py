@@ -2,16 +2,17 @@
 
 import asyncio
 import json
+import uuid
 from collections.abc import AsyncIterator
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from common.errors import RequestError
-from common.streams import Streams
 from specfleet.gateway.answers import Answer, error_answer
-from specfleet.gateway.relay import Relay, relayed
+from specfleet.gateway.relay import Relay
 from specfleet.gateway.translate import Call, Json
+from specfleet.protocol import Session
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -28,9 +29,10 @@ def error_response(error: RequestError) -> Response:
 class Reply(Response):
     """Chooses its status only when the fleet has started every request, or refused one."""
 
-    def __init__(self, streams: Streams, call: Call) -> None:
+    def __init__(self, session: Session, call: Call, traceparent: str | None) -> None:
         super().__init__()
-        self._streams, self._call = streams, call
+        self._session, self._call, self._traceparent = session, call, traceparent
+        self._id = uuid.uuid4().hex
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._answer(scope, receive, send))
@@ -39,32 +41,31 @@ class Reply(Response):
             await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
         finally:
             hang_up.cancel()
-            answering.cancel()
+            answering.cancel()  # leaving its relay cancels the requests
             await asyncio.wait([answering])
         if not answering.cancelled():
             answering.result()
 
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        requests = self._call.requests
         try:
-            async with relayed(self._streams, self._call.requests) as relay:
+            with Relay(self._session, len(requests)) as relay:
+                for index, request in enumerate(requests):
+                    own_id = f"{self._id}.{index}" if index else self._id
+                    await relay.send({"traceparent": self._traceparent, "id": own_id} | request)
                 early = await self._until_started(relay)
                 start = early[0][1]
-                answer = Answer(self._call, relay.ids[0], start["model"], start["fingerprint"])
+                answer = Answer(self._call, self._id, start["model"], start["fingerprint"])
                 if self._call.body.stream:
-                    await _send_events(send, relay.ids[0], self._chunks(relay, answer, early))
-                    response = None
-                else:
-                    while not relay.is_done:
-                        await relay.next_event()
-                    headers = {"x-request-id": relay.ids[0]}
-                    response = JSONResponse(answer.whole(relay.dones), headers=headers)
+                    await _send_events(send, self._id, self._chunks(relay, answer, early))
+                    return
+                while not relay.is_done:
+                    await relay.next_event()
+            response: Response = JSONResponse(answer.whole(relay.dones))
         except RequestError as error:
             response = error_response(self._call.reword(error))
-        # The end of a response counts as a hang-up, so it has to follow the relay's clean-up.
-        if response:
-            await response(scope, receive, send)
-        else:
-            await send({"type": "http.response.body"})
+        response.headers["x-request-id"] = self._id
+        await response(scope, receive, send)
 
     async def _until_started(self, relay: Relay) -> list[tuple[int, Json]]:
         events, num_waiting = [], len(self._call.requests)
@@ -100,6 +101,7 @@ async def _send_events(send: Send, request_id: str, chunks: AsyncIterator[Json |
             # In ASCII, because some clients also split lines at U+2028 and the like.
             await send_data(json.dumps(chunk, separators=(",", ":")))
     await send_data("[DONE]")
+    await send({"type": "http.response.body"})
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -8,11 +8,15 @@ from contextlib import AbstractContextManager, nullcontext
 
 import structlog
 import uvicorn
+from opentelemetry.trace import Tracer
 
 from common.errors import FatalError
 from common.settings import Settings
 from common.streams import connect
 from specfleet.gateway.app import create_app
+from specfleet.gateway.relay import PATIENCE_S
+from specfleet.gateway_observer import Observed
+from specfleet.protocol import Session
 
 _BACKLOG = 2048
 # Longer than clients keep an idle connection, or one would now and then reuse what we just closed.
@@ -40,10 +44,11 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-async def serve(settings: Settings, listener: socket.socket) -> None:
-    async with connect(settings) as streams:
+async def serve(settings: Settings, listener: socket.socket, tracer: Tracer) -> None:
+    async with connect(settings) as streams, Session(streams, patience_s=PATIENCE_S) as session:
+        app = Observed(create_app(session, settings.api_key), settings, tracer)
         config = uvicorn.Config(
-            create_app(streams, settings.api_key),
+            app,
             lifespan="off",
             ws="none",
             log_config=None,
@@ -53,16 +58,20 @@ async def serve(settings: Settings, listener: socket.socket) -> None:
             timeout_keep_alive=_KEEP_ALIVE_S,
             timeout_graceful_shutdown=math.ceil(settings.drain_s),
         )
-        server = _Server(config)
-        host, port = listener.getsockname()[:2]
-        if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
-            log.warning("anyone who reaches this address can use the fleet; set SPECFLEET_API_KEY")
-        log.info("ready", url=f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-        serving = asyncio.create_task(server.serve([listener]))
-        try:
-            await asyncio.shield(serving)
-        finally:
-            server.should_exit = True
-            await serving
-            if cut_off := server.server_state.tasks:  # they are cancelling their requests
-                await asyncio.wait(cut_off)
+        with app.running():
+            host, port = listener.getsockname()[:2]
+            if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
+                log.warning("anyone who reaches the gateway can use it; set SPECFLEET_API_KEY")
+            log.info("ready", url=f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
+            await _run(_Server(config), listener)
+
+
+async def _run(server: _Server, listener: socket.socket) -> None:
+    serving = asyncio.create_task(server.serve([listener]))
+    try:
+        await asyncio.shield(serving)
+    finally:
+        server.should_exit = True
+        await serving
+        if cut_off := server.server_state.tasks:  # they have yet to cancel their requests
+            await asyncio.wait(cut_off)
