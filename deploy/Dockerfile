@@ -1,6 +1,11 @@
 # One image for every role. Build from the repository's root.
 FROM python:3.12-slim
 
+# A worker compiles its CPU kernels when it starts, for the processor that it finds.
+RUN apt-get update \
+    && apt-get install --yes --no-install-recommends gcc libc6-dev \
+    && rm -r /var/lib/apt/lists/*
+
 # "cpu" leaves out gigabytes of CUDA libraries; "cuda" brings them, and needs only the driver.
 ARG TORCH=cpu
 ENV PIP_NO_CACHE_DIR=1 PIP_DISABLE_PIP_VERSION_CHECK=1 PIP_ROOT_USER_ACTION=ignore
@@ -11,11 +16,12 @@ RUN if [ "$TORCH" = cpu ]; then \
     fi
 
 COPY . /src
-RUN pip install /src && rm -r /src
+RUN pip install /src && install /src/deploy/with-own-gpu /usr/local/bin && rm -r /src
 
-RUN useradd --create-home specfleet && install -d -o specfleet /models
-USER specfleet
+# By number, so that Kubernetes can tell that it is not root.
+RUN useradd --create-home --uid 1000 specfleet && install -d -o specfleet /models /gpu-locks
+USER 1000
 WORKDIR /home/specfleet
-ENV HF_HOME=/models
+ENV HF_HOME=/models XDG_CACHE_HOME=/tmp/cache
 ENTRYPOINT ["specfleet"]
 CMD ["--help"]

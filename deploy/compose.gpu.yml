@@ -1,30 +1,33 @@
-# docker compose -f docker-compose.yml -f deploy/compose.gpu.yml up --build
-# Needs the NVIDIA driver and container toolkit. Replicas of a role share its GPU.
+# docker compose -f docker-compose.yml -f deploy/compose.gpu.yml up --build --scale target=2
+# Needs the NVIDIA driver and container toolkit. Each replica of a role takes a GPU of its own.
 x-cuda: &cuda
-  args:
-    TORCH: cuda
+  build:
+    args:
+      TORCH: cuda
+  volumes:
+    - gpu-locks:/gpu-locks
+  deploy:
+    resources:
+      reservations:
+        devices:
+          - driver: nvidia
+            count: all
+            capabilities: [gpu]
 
 services:
   draft:
-    build: *cuda
+    <<: *cuda
+    entrypoint: [with-own-gpu, /gpu-locks/draft, specfleet]
     environment:
       SPECFLEET_DRAFT_DEVICE: cuda
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - driver: nvidia
-              device_ids: ["${DRAFT_GPU:-0}"]
-              capabilities: [gpu]
+      GPUS: ${DRAFT_GPU:-}
 
   target:
-    build: *cuda
+    <<: *cuda
+    entrypoint: [with-own-gpu, /gpu-locks/target, specfleet]
     environment:
       SPECFLEET_TARGET_DEVICE: cuda
-    deploy:
-      resources:
-        reservations:
-          devices:
-            - driver: nvidia
-              device_ids: ["${TARGET_GPU:-0}"]
-              capabilities: [gpu]
+      GPUS: ${TARGET_GPU:-}
+
+volumes:
+  gpu-locks:

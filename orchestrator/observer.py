@@ -27,6 +27,8 @@ from orchestrator.watch import Watch
 _TICK_S = 1.0
 _RATE_TICKS = 10
 _MAX_LISTED = 100
+# Only the id leaves Redis, since the entry may be large.
+_NEXT_ID = "local e = redis.call('XRANGE', KEYS[1], ARGV[1], '+', 'COUNT', 1)[1] return e and e[1]"
 
 
 class Observer:
@@ -147,10 +149,10 @@ class Observer:
             metrics.queue_age.labels(lane).set(max(0, time.time() - min(times)) if times else 0)
 
     async def _first_unread(self, key: str) -> str | None:
-        redis, last = self._streams.redis, b"0-0"
+        last = b"0-0"
         with suppress(ResponseError):  # the stream is gone
-            for group in await redis.xinfo_groups(key):
+            for group in await self._streams.redis.xinfo_groups(key):
                 if group["name"] == GROUP.encode():
                     last = group["last-delivered-id"]
-        entries = await redis.execute_command("XRANGE", key, b"(" + last, "+", "COUNT", 1)
-        return entries[0][0].decode() if entries else None
+        found = await self._streams.script(_NEXT_ID)([key], [b"(" + last])
+        return found.decode() if found else None

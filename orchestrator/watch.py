@@ -105,6 +105,8 @@ class Watch:
             metrics.cached.inc(num_cached)
             metrics.computed.inc(state.num_prompt_tokens - num_cached)
         if self._spans.is_recording:
+            if not state:  # refused, cancelled or timed out while it waited
+                self._spans.waited(time.time_ns())
             self._spans.end(self._request, state, last)
 
 

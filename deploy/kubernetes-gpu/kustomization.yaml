@@ -1,0 +1,18 @@
+# kubectl apply -k deploy/kubernetes-gpu
+# Needs NVIDIA's device plugin, and an image built with --build-arg TORCH=cuda.
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+
+resources:
+  - ../kubernetes
+
+images:
+  - name: registry.example.com/specfleet
+    newTag: cuda
+
+patches:
+  - target: {kind: Deployment, name: draft|target}
+    patch: |
+      - op: add
+        path: /spec/template/spec/containers/0/resources/limits/nvidia.com~1gpu
+        value: 1

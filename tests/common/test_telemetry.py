@@ -1,0 +1,64 @@
+import socket
+import threading
+
+import pytest
+
+from common.errors import FatalError
+from common.settings import load_settings
+from common.telemetry import trace_id_of, tracing
+from specfleet.trace import reading
+from tests.support.collector import Collector
+from tests.support.fleet import wait_until
+
+
+@pytest.mark.parametrize("protocol", ["grpc", "http/protobuf"])
+def test_spans_go_where_the_standard_variables_say(protocol, monkeypatch):
+    collector = Collector()
+    with collector.over_grpc() if protocol == "grpc" else collector.over_http() as endpoint:
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_PROTOCOL", protocol)
+        with tracing("draft", load_settings({})) as tracer:
+            tracer.start_span("one").end()
+        (span,) = wait_until(lambda: collector.spans)
+    assert (span.name, span.service) == ("one", "specfleet-draft")
+
+
+def test_with_nowhere_to_send_them_spans_have_ids_but_are_not_recorded():
+    with tracing("draft", load_settings({})) as tracer:
+        span = tracer.start_span("one")
+    assert not span.is_recording()
+    assert int(trace_id_of(span), 16)
+
+
+def test_a_collector_that_never_answers_holds_up_neither_spans_nor_the_exit(tmp_path, monkeypatch):
+    file = tmp_path / "new" / "spans.jsonl"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
+        monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "100000")
+        before = set(threading.enumerate())
+        with tracing("draft", load_settings({"trace_file": file})) as tracer:
+            for _ in range(600):
+                tracer.start_span("one").end()
+        exporting = set(threading.enumerate()) - before
+        assert exporting
+        assert all(thread.daemon for thread in exporting)
+        wait_until(lambda: len(list(reading.spans(file))) == 600)
+
+
+@pytest.mark.parametrize(
+    ("variables", "problem"),
+    [
+        ({"OTEL_TRACES_EXPORTER": "consol"}, "'consol'.*did you mean 'console'"),
+        (
+            {"OTEL_EXPORTER_OTLP_ENDPOINT": "x", "OTEL_EXPORTER_OTLP_PROTOCOL": "udp"},
+            "grpc or http/protobuf, got 'udp'",
+        ),
+        ({"SPECFLEET_TRACE_FILE": "."}, "trace_file: cannot write .*directory"),
+    ],
+)
+def test_a_wrong_destination_is_named(variables, problem, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(FatalError, match=problem), tracing("draft", load_settings({})):
+        pass
