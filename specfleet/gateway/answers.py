@@ -111,7 +111,9 @@ def error_answer(error: RequestError) -> tuple[int, Json]:
     message = str(error).encode(errors="backslashreplace").decode()
     status, code = _STATUS.get(error.code, 500), str(error.code)
     if code == "too_large" and "the context of" in message:
-        status, code = 400, "context_length_exceeded"  # by this, clients know to shorten a chat
+        # By this code clients know to shorten a chat. LangChain looks for it in the message.
+        status, code = 400, "context_length_exceeded"
+        message += f" ({code})"
     field = _FIELD.match(message) if status < 429 else None
     return status, error_body(status, code, message, field[0] if field else None)
 

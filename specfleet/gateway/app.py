@@ -25,7 +25,8 @@ from specfleet.protocol import Session
 _SMALL_BODY_BYTES = 2**14
 
 
-def create_app(session: Session, api_key: str | None) -> FastAPI:
+def create_app(session: Session, api_key: str | None, closing: asyncio.Event) -> FastAPI:
+    """Setting `closing` ends the open calls in an error."""
     created = int(time.time())
 
     async def authorize(request: Request) -> None:
@@ -40,7 +41,7 @@ def create_app(session: Session, api_key: str | None) -> FastAPI:
         is_small = len(data) <= _SMALL_BODY_BYTES
         call = _parse(path, data) if is_small else await asyncio.to_thread(_parse, path, data)
         await check_ready(session)
-        return Reply(session, call, request.state.traceparent)
+        return Reply(session, call, request.state.traceparent, closing)
 
     async def served_model() -> Json:
         fleet = await read_fleet(session)

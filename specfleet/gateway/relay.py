@@ -34,17 +34,19 @@ async def check_ready(session: Session) -> None:
 
 
 class Relay:
-    def __init__(self, session: Session, size: int) -> None:
+    def __init__(self, session: Session, size: int, closing: asyncio.Event) -> None:
         self.dones: list[Json] = [{}] * size
         self._session = session
         # Bounded, so that what a slow reader has not taken stays in Redis.
         self._events: asyncio.Queue[tuple[int, Json | Exception]] = asyncio.Queue(size)
         self._readers: list[tuple[Call, asyncio.Task[None]]] = []
+        self._watcher = asyncio.create_task(self._fail_on(closing))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self._watcher.cancel()
         for call, reader in self._readers:
             reader.cancel()
             call.close()
@@ -80,6 +82,10 @@ class Relay:
             except RequestError:
                 if time.monotonic() > last_served + PATIENCE_S:
                     raise
+
+    async def _fail_on(self, closing: asyncio.Event) -> None:
+        await closing.wait()
+        await self._events.put((0, RequestError("unavailable", "the gateway is stopping")))
 
     async def _read(self, index: int, call: Call) -> None:
         try:

@@ -29,10 +29,12 @@ def error_response(error: RequestError) -> Response:
 class Reply(Response):
     """Chooses its status only when the fleet has started every request, or refused one."""
 
-    def __init__(self, session: Session, call: Call, traceparent: str | None) -> None:
+    def __init__(
+        self, session: Session, call: Call, traceparent: str | None, closing: asyncio.Event
+    ) -> None:
         super().__init__()
         self._session, self._call, self._traceparent = session, call, traceparent
-        self._id = uuid.uuid4().hex
+        self._closing, self._id = closing, uuid.uuid4().hex
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._answer(scope, receive, send))
@@ -49,7 +51,7 @@ class Reply(Response):
     async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
         requests = self._call.requests
         try:
-            with Relay(self._session, len(requests)) as relay:
+            with Relay(self._session, len(requests), self._closing) as relay:
                 for index, request in enumerate(requests):
                     own_id = f"{self._id}.{index}" if index else self._id
                     await relay.send({"traceparent": self._traceparent, "id": own_id} | request)

@@ -21,6 +21,8 @@ from specfleet.protocol import Session
 _BACKLOG = 2048
 # Longer than clients keep an idle connection, or one would now and then reuse what we just closed.
 _KEEP_ALIVE_S = 75
+# After the drain, for callers to take their error.
+_LAST_WORDS_S = 2
 
 log = structlog.get_logger()
 
@@ -46,7 +48,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 async def serve(settings: Settings, listener: socket.socket, tracer: Tracer) -> None:
     async with connect(settings) as streams, Session(streams, patience_s=PATIENCE_S) as session:
-        app = Observed(create_app(session, settings.api_key), settings, tracer)
+        closing = asyncio.Event()
+        app = Observed(create_app(session, settings.api_key, closing), settings, tracer)
         config = uvicorn.Config(
             app,
             lifespan="off",
@@ -56,22 +59,21 @@ async def serve(settings: Settings, listener: socket.socket, tracer: Tracer) -> 
             server_header=False,
             backlog=_BACKLOG,
             timeout_keep_alive=_KEEP_ALIVE_S,
-            timeout_graceful_shutdown=math.ceil(settings.drain_s),
+            timeout_graceful_shutdown=math.ceil(settings.drain_s) + _LAST_WORDS_S,
         )
         with app.running():
             host, port = listener.getsockname()[:2]
             if not (settings.api_key or ipaddress.ip_address(host).is_loopback):
                 log.warning("anyone who reaches the gateway can use it; set SPECFLEET_API_KEY")
             log.info("ready", url=f"http://{f'[{host}]' if ':' in host else host}:{port}/v1")
-            await _run(_Server(config), listener)
-
-
-async def _run(server: _Server, listener: socket.socket) -> None:
-    serving = asyncio.create_task(server.serve([listener]))
-    try:
-        await asyncio.shield(serving)
-    finally:
-        server.should_exit = True
-        await serving
-        if cut_off := server.server_state.tasks:  # they have yet to cancel their requests
-            await asyncio.wait(cut_off)
+            server = _Server(config)
+            serving = asyncio.create_task(server.serve([listener]))
+            try:
+                await asyncio.shield(serving)
+            finally:
+                server.should_exit = True
+                try:
+                    await asyncio.wait([serving], timeout=settings.drain_s)
+                finally:  # also after a second signal
+                    closing.set()
+                    await serving

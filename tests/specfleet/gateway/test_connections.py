@@ -1,0 +1,167 @@
+"""The gateway against a fleet that the test plays by hand, to control when each event comes."""
+
+import asyncio
+import json
+import socket
+import uuid
+from concurrent.futures import ThreadPoolExecutor
+from itertools import count
+
+import httpx
+import openai
+import pytest
+
+from common.errors import FatalError
+from common.streams import MAX_CONNECTIONS
+from specfleet.gateway import relay
+from specfleet.gateway.server import listen
+from tests.support.fleet import PATIENCE_S, Client, wait_until
+from tests.support.gateway import gateway
+
+START = {"type": "start", "model": "m", "fingerprint": "f", "seed": "1", "prompt_tokens": "9"}
+PIECE = {"type": "tokens", "text": "a", "token_ids": "[1]", "reasoning": "hm"}
+DONE = PIECE | {
+    "type": "done",
+    "finish_reason": "stop",
+    "usage": '{"prompt_tokens": 9, "completion_tokens": 1}',
+    "stats": '{"cached_tokens": 8}',
+}
+ASK = {"model": "m", "messages": [{"role": "user", "content": "?"}]}
+
+
+def error(code):
+    return {"type": "error", "code": code, "retryable": "true", "message": "why"}
+
+
+class Played(Client):
+    def announce(self, ready):
+        self.redis.set(f"{self.namespace}:fleet", json.dumps({"ready": ready}))
+
+    def received(self, number):
+        key = f"{self.namespace}:requests"
+        wait_until(lambda: self.redis.xlen(key) >= number)
+        return [json.loads(fields["json"])["id"] for _, fields in self.redis.xrange(key)]
+
+    def write(self, request_id, *events):
+        for number, event in zip(count(len(self.entries(request_id)) + 1), events):
+            self.redis.xadd(f"{self.namespace}:results:{request_id}", event, id=f"{number}-0")
+
+    def cancelled(self):
+        return {fields["id"] for _, fields in self.redis.xrange(f"{self.namespace}:cancel")}
+
+
+@pytest.fixture
+def fleet(any_redis):
+    fleet = Played(any_redis, f"test-{uuid.uuid4().hex[:8]}")
+    fleet.announce(ready=True)
+    with fleet.redis, ThreadPoolExecutor(1) as thread, gateway(any_redis, fleet.namespace) as url:
+        client = openai.OpenAI(base_url=f"{url}/v1", api_key="-", max_retries=0)
+        fleet.url = url
+        fleet.ask = lambda **fields: thread.submit(client.chat.completions.create, **ASK, **fields)
+        yield fleet
+
+
+def request_bytes(**fields):
+    body = json.dumps(ASK | fields).encode()
+    head = "POST /v1/chat/completions HTTP/1.1\r\nhost: h\r\nconnection: close\r\ncontent-length:"
+    return f"{head} {len(body)}\r\n\r\n".encode() + body
+
+
+def test_reasoning_and_cached_tokens_are_reported(fleet):
+    answer = fleet.ask()
+    fleet.write(*fleet.received(1), START, {"type": "of a later release"}, PIECE, DONE)
+    message = answer.result().choices[0].message
+    assert (message.content, message.reasoning, message.reasoning_content) == ("a", "hm", "hm")
+    assert answer.result().usage.prompt_tokens_details.cached_tokens == 8
+    assert not fleet.cancelled()
+
+
+@pytest.mark.parametrize(
+    ("code", "kind", "status"),
+    [
+        ("overloaded", openai.RateLimitError, 429),
+        ("unavailable", openai.InternalServerError, 503),
+        ("timeout", openai.InternalServerError, 503),
+        ("internal", openai.InternalServerError, 500),
+    ],
+)
+def test_no_200_goes_out_until_every_choice_has_started(fleet, code, kind, status):
+    answer = fleet.ask(stream=True, n=2)
+    first, second = fleet.received(2)
+    fleet.write(first, START, PIECE)
+    fleet.write(second, error(code))
+    assert isinstance(failure := answer.exception(), kind)
+    assert (failure.status_code, failure.code) == (status, code)
+    assert ("retry-after" in failure.response.headers) == (status != 500)
+    assert wait_until(fleet.cancelled) == {first}
+
+
+def test_a_later_failure_ends_the_stream_with_an_error(fleet):
+    answer = fleet.ask(stream=True)
+    fleet.write(*fleet.received(1), START, PIECE, error("internal"))
+    chunks = iter(answer.result())
+    assert [next(chunks).choices[0].delta.content for _ in range(2)] == ["", "a"]
+    with pytest.raises(openai.APIError, match="why"):
+        next(chunks)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("has_started", [False, True])
+def test_a_closed_connection_cancels_every_choice(fleet, stream, has_started):
+    with socket.create_connection(("127.0.0.1", httpx.URL(fleet.url).port)) as connection:
+        connection.sendall(request_bytes(stream=stream, n=2))
+        ids = fleet.received(2)
+        for request_id in ids if has_started else ():
+            fleet.write(request_id, START, PIECE)
+        if stream and has_started:
+            assert connection.recv(12) == b"HTTP/1.1 200"
+    wait_until(lambda: fleet.cancelled() == set(ids))
+
+
+def test_without_a_fleet_calls_get_503_and_are_not_queued(fleet):
+    fleet.announce(ready=False)
+    assert "no target" in fleet.ask().exception().message
+    fleet.redis.delete(f"{fleet.namespace}:fleet")
+    assert fleet.ask().exception().status_code == 503
+    assert httpx.get(f"{fleet.url}/health").status_code == 503
+    assert not fleet.received(0)
+
+
+def test_a_call_gives_up_on_a_fleet_that_stays_away(fleet, monkeypatch):
+    monkeypatch.setattr(relay, "PATIENCE_S", 0.1)
+    answer = fleet.ask()
+    ids = fleet.received(1)
+    fleet.announce(ready=False)
+    assert answer.exception().status_code == 503
+    assert wait_until(fleet.cancelled) == set(ids)
+
+
+def test_a_gateway_that_stops_cancels_what_is_open(any_redis, fleet):
+    with gateway(any_redis, fleet.namespace) as url:
+        connection = socket.create_connection(("127.0.0.1", httpx.URL(url).port))
+        connection.sendall(request_bytes())
+        ids = fleet.received(1)
+    with connection:
+        assert connection.recv(12) == b"HTTP/1.1 503"
+    assert fleet.cancelled() == set(ids)
+
+
+async def test_hundreds_of_streams_are_open_at_once(fleet):
+    port, number = httpx.URL(fleet.url).port, 10 * MAX_CONNECTIONS
+    streams = [await asyncio.open_connection("127.0.0.1", port) for _ in range(number)]
+    for _, writer in streams:
+        writer.write(request_bytes(stream=True))
+    ids = await asyncio.to_thread(fleet.received, number)
+    for events, ending in (([START, PIECE], b'"content":"a"'), ([DONE], b"data: [DONE]")):
+        for request_id in ids:
+            fleet.write(request_id, *events)
+        async with asyncio.timeout(PATIENCE_S):
+            for reader, _ in streams:
+                await reader.readuntil(ending)
+    for _, writer in streams:
+        writer.close()
+
+
+def test_a_port_in_use_is_named():
+    with listen("127.0.0.1", 0) as taken, pytest.raises(FatalError, match="already in use"):
+        listen(*taken.getsockname())
