@@ -1,4 +1,3 @@
-import socket
 import threading
 
 import pytest
@@ -30,20 +29,22 @@ def test_with_nowhere_to_send_them_spans_have_ids_but_are_not_recorded():
     assert int(trace_id_of(span), 16)
 
 
-def test_a_collector_that_never_answers_holds_up_neither_spans_nor_the_exit(tmp_path, monkeypatch):
+def test_a_collector_that_does_not_answer_holds_up_neither_spans_nor_the_exit(
+    tmp_path, monkeypatch
+):
     file = tmp_path / "new" / "spans.jsonl"
-    with socket.create_server(("127.0.0.1", 0)) as silent:
-        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
+    collector, may_answer = Collector(), threading.Event()
+    receive = collector.Export
+    collector.Export = lambda *arguments: may_answer.wait() and receive(*arguments)
+    with collector.over_http() as endpoint:
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_TIMEOUT", "100000")
-        before = set(threading.enumerate())
         with tracing("draft", load_settings({"trace_file": file})) as tracer:
             for _ in range(600):
                 tracer.start_span("one").end()
-        exporting = set(threading.enumerate()) - before
-        assert exporting
-        assert all(thread.daemon for thread in exporting)
         wait_until(lambda: len(list(reading.spans(file))) == 600)
+        may_answer.set()
+        wait_until(lambda: len(collector.spans) == 600)
 
 
 @pytest.mark.parametrize(
