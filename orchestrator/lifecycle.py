@@ -109,8 +109,8 @@ class Lifecycle:
             if state.finish_reason:
                 return state
             await self._wait_for_target()
+            fingerprint = self._check_fingerprint()
             watch.started(state)
-            fingerprint = self.results.events[0]["fingerprint"]
             rounds = Rounds(
                 self._fleet, key, state, admission.jumps(state), fingerprint, watch.span
             )
@@ -125,6 +125,16 @@ class Lifecycle:
                 state.finish_reason = "cancelled"
             await self._send(state, watch)
         return state
+
+    def _check_fingerprint(self) -> str:
+        """A namespace has one at a time, so after a change the old one is not worth waiting for."""
+        fingerprint = self.results.events[0]["fingerprint"]
+        if (target := self._fleet.router.longest_target()) and target.fingerprint != fingerprint:
+            raise RequestError(
+                "unavailable",
+                "the target's weights have changed since it began; send it again under a new id",
+            )
+        return fingerprint
 
     async def _prepare(self, request: Request) -> Prepared | RequestState:
         """Gives the state of a request that has begun. A cancel waits: `done` needs the prompt."""
