@@ -48,15 +48,15 @@ class Leases:
         await self._run("hand_over", lane, _NOBODY, _DAY_MS, *kept)
 
     @asynccontextmanager
-    async def trial(self, ticket: Ticket, waiting: Interrupt | None = None) -> AsyncIterator[None]:
-        """Around a step that could kill the process. It costs only a suspect anything."""
+    async def trial(self, ticket: Ticket, waiting: Interrupt | None = None) -> AsyncIterator[bool]:
+        """Around a step that could kill the process. Yields whether this is a suspect."""
         async with AsyncExitStack() as held:
             if (strikes := ticket.strikes or 0) >= SUSPECT:
                 async with waiting.allowed() if waiting else nullcontext():
                     await held.enter_async_context(self._trials)
                 held.push_async_callback(self._strike, ticket, strikes)
                 await self._strike(ticket, strikes + 1)
-            yield
+            yield strikes >= SUSPECT
 
     async def _strike(self, ticket: Ticket, strikes: int) -> None:
         await persist(lambda: self._run("strike", ticket.lane, ticket.entry_id, strikes))

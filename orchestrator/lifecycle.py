@@ -44,6 +44,7 @@ class Lifecycle:
         self._fleet, self._admission = shared.fleet, shared.admission
         self._leases, self._observer, self._slots = shared.leases, shared.observer, slots
         self._checkpoints = Checkpoints()
+        self._until_progress, self._is_on_trial = AsyncExitStack(), False
         results.on_failure = self.interrupt.set
 
     @property
@@ -74,7 +75,8 @@ class Lifecycle:
             return events.error(request)
         try:
             self._check_past()
-            return events.done(await self._generate(request, watch), self._admission.spelling)
+            async with self._until_progress:
+                return events.done(await self._generate(request, watch), self._admission.spelling)
         except RequestError as error:
             return events.error(error)
         except NotOursError:
@@ -94,37 +96,35 @@ class Lifecycle:
             )
 
     async def _generate(self, request: Request, watch: Watch) -> RequestState:
-        admission, key = self._admission, self.ticket.key
         async with AsyncExitStack() as held:
-            # A bulk request waits first, so that its grammar delays no interactive one's.
-            if self.ticket.lane.is_bulk:
-                await self._wait_for_slot(held)
-            prepared = await self._prepare(request)
-            if not self.ticket.lane.is_bulk:
-                await self._wait_for_slot(held)
-            if isinstance(prepared, RequestState):
-                state = prepared
-            else:
-                state = await self._start(prepared, watch)
+            state = await self._begin(request, watch, held)
             if state.finish_reason:
                 return state
-            await self._wait_for_target()
-            fingerprint = self._check_fingerprint()
+            fingerprint, jumps = self._check_fingerprint(), self._admission.jumps(state)
             watch.started(state)
-            rounds = Rounds(
-                self._fleet, key, state, admission.jumps(state), fingerprint, watch.span
-            )
+            rounds = Rounds(self._fleet, self.ticket.key, state, jumps, fingerprint, watch.span)
             held.callback(rounds.close)
-            try:
-                async with self._leases.trial(self.ticket, self.interrupt):
+            while not state.finish_reason:
+                try:
                     await rounds.run_one(self.interrupt)
-                while not state.finish_reason:
-                    await self._send(state, watch)
-                    await rounds.run_one(self.interrupt)
-            except CancelledByUserError:
-                state.finish_reason = "cancelled"
-            await self._send(state, watch)
+                except CancelledByUserError:
+                    state.finish_reason = "cancelled"
+                await self._send(state, watch)
         return state
+
+    async def _begin(self, request: Request, watch: Watch, held: AsyncExitStack) -> RequestState:
+        # A bulk request waits first, so that its grammar delays no interactive one's.
+        if self.ticket.lane.is_bulk:
+            await self._wait_for_slot(held)
+        ready = await self._prepare(request)
+        if not self.ticket.lane.is_bulk:
+            await self._wait_for_slot(held)
+        if not (isinstance(ready, RequestState) and ready.finish_reason):
+            await self._wait_for_target()
+        with suppress(CancelledByUserError):
+            trial = self._leases.trial(self.ticket, self.interrupt)
+            self._is_on_trial = await self._until_progress.enter_async_context(trial)
+        return ready if isinstance(ready, RequestState) else await self._start(ready, watch)
 
     def _check_fingerprint(self) -> str:
         """A namespace has one at a time, so after a change the old one is not worth waiting for."""
@@ -164,7 +164,6 @@ class Lifecycle:
     async def _start(self, prepared: Prepared, watch: Watch) -> RequestState:
         admission, fingerprint = self._admission, ""
         max_context = admission.card.max_context
-        await self._wait_for_target()
         if target := self._fleet.router.longest_target():
             fingerprint, max_context = target.fingerprint, min(max_context, target.max_context)
         state = admission.admit(prepared, self.ticket.key, max_context)
@@ -179,6 +178,10 @@ class Lifecycle:
             event = events.tokens(piece, self._admission.spelling)
             await self.results.append(self._checkpoints.add(event, state))
             watch.sent()
+            if self._is_on_trial:
+                self._is_on_trial = False
+                await self.results.flush()
+                await self._until_progress.aclose()
 
     async def _wait_for_slot(self, held: AsyncExitStack) -> None:
         with suppress(CancelledByUserError):  # it still gets its `start`, and then ends

@@ -158,9 +158,11 @@ def _start(*loops: Coroutine[Any, Any, None]) -> list[asyncio.Task[None]]:
 
 
 async def _stop(tasks: list[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    await asyncio.gather(*tasks, return_exceptions=True)
+    """Again if need be: cleaning up may wait for Redis, and redis-py can swallow a cancel."""
+    while running := [task for task in tasks if not task.done()]:
+        for task in running:
+            task.cancel()
+        await asyncio.wait(running, timeout=_MAX_TICK_S)
 
 
 async def _every(period_s: float, step: Callable[[], Awaitable[None]]) -> None:
