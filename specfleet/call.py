@@ -21,6 +21,7 @@ _JSON_FIELDS = {
     *("token_ids", "logprobs", "tool_calls", "usage", "stats"),
     *("retryable", "seed", "prompt_tokens"),
 }
+_INTERNAL_FIELDS = {"entry_id", "digest", "crc", "checkpoint"}
 _BULK = "batch:"
 # After this much silence a reader looks whether Redis still has its request. The wait doubles.
 _MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 4.0
@@ -28,7 +29,8 @@ _TIMEOUT_GRACE_S = 2.0
 
 
 def decode(entry: Entry) -> Event:
-    return {k: json.loads(v) if k in _JSON_FIELDS else v for k, v in entry.text().items()}
+    fields = ((k, v) for k, v in entry.text().items() if k not in _INTERNAL_FIELDS)
+    return {k: json.loads(v) if k in _JSON_FIELDS else v for k, v in fields}
 
 
 def encode(request: object) -> bytes:
@@ -170,21 +172,22 @@ class Call:
 
     async def _accept(self, watch: Watch, key: str, entry: Entry) -> Event:
         """The event; or our refusal, if the event is of another body that has our id."""
-        event, results = decode(entry), self._streams.keys.results
-        if not self._sent or key != results(self.id) or "digest" not in event:
-            return event
-        self._is_original = event["entry_id"].removeprefix(_BULK) == self._sent.removeprefix(_BULK)
-        if (
-            not self._is_original
-            and event["digest"] != read_entry([(b"json", encode(self._body))]).digest
-        ):
+        results = self._streams.keys.results
+        if not self._sent or key != results(self.id) or entry.id != "1-0":
+            return decode(entry)
+        first = entry.text()
+        self._is_original = first.get("entry_id") == self._sent
+        if not self._is_original and first.get("digest") != self._digest():
             # The fleet may be of another release, with other digests, so it has the last word.
             while await self._is_queued(self._sent):
                 await asyncio.sleep(0.05)
             if refusal := await self._streams.first(results(self._sent)):
                 return decode(refusal)
         watch.cursors.pop(results(self._sent), None)
-        return event
+        return decode(entry)
+
+    def _digest(self) -> str:
+        return read_entry([(b"json", encode(self._body))]).digest
 
     async def _recover(self, watch: Watch) -> None:
         """Starts the reading again if Redis has lost some of the result, or the whole request."""

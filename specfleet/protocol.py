@@ -2,9 +2,8 @@
 
 import asyncio
 import json
-import os
 import uuid
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
@@ -12,11 +11,11 @@ from typing import Any, Self
 from redis.exceptions import RedisError
 
 from common.entry import read_entry
-from common.errors import FatalError, RequestError
+from common.errors import RequestError
 from common.grammar.constraint import translate
 from common.request import Request, is_valid_id
-from common.streams import Streams, persist
-from specfleet.call import Call, decode, encode
+from common.streams import Streams
+from specfleet.call import Call, encode
 from specfleet.multiplex import Multiplexer
 from specfleet.patience import Patience
 from specfleet.replay import Event
@@ -83,7 +82,8 @@ class Session:
 
     async def cancel(self, request_id: str) -> None:
         """Raises RequestError if Redis stays away."""
-        await Patience(self._patience_s).repeat(partial(cancel, self.streams, request_id))
+        add = partial(self.streams.redis.xadd, self.streams.keys.cancel, {"id": request_id})
+        await Patience(self._patience_s).repeat(add)
 
     async def fleet(self) -> dict[str, Any] | None:
         """What the fleet says of itself; None if no orchestrator is up. Raises RedisError."""
@@ -99,34 +99,3 @@ class Session:
 
         self._cancels.add(task := asyncio.create_task(try_to_cancel()))
         task.add_done_callback(self._cancels.discard)
-
-
-async def submit(streams: Streams, request: Mapping[str, Any]) -> str:
-    """Returns the entry id, which is the request's id because it is given no other."""
-    body = json.dumps({**request, "id": None})
-    return os.fsdecode(await streams.redis.xadd(streams.keys.requests, {"json": body}))
-
-
-async def cancel(streams: Streams, request_id: str) -> None:
-    await streams.redis.xadd(streams.keys.cancel, {"id": request_id})
-
-
-async def read_events(streams: Streams, request_id: str) -> AsyncIterator[dict[str, Any]]:
-    """Each event with its values decoded, up to `done` or `error`."""
-    key, cursor = streams.keys.results(request_id), "0"
-    while True:
-        entries = await persist(partial(streams.read, key, cursor, block=True))
-        if not entries and await persist(partial(_is_lost, streams, request_id)):
-            raise FatalError("Redis has lost the request and its result; send it again")
-        for entry in entries:
-            cursor, fields = entry.id, entry.text()
-            yield decode(entry)
-            if fields["type"] in ("done", "error"):
-                return
-
-
-async def _is_lost(streams: Streams, request_id: str) -> bool:
-    """In this order, because an entry goes only after its result is there."""
-    redis, keys = streams.redis, streams.keys
-    waiting = await redis.xrange(keys.requests, request_id, request_id)
-    return not waiting and not await redis.exists(keys.results(request_id))

@@ -10,6 +10,7 @@ import structlog
 from tqdm import tqdm
 
 from specfleet.batch.records import Record
+from specfleet.terminal import printable
 
 _MAX_ERRORS_SHOWN = 5
 
@@ -44,8 +45,7 @@ class Progress:
             self.num_failed += 1
             self._num_errors_shown += 1
             if self._num_errors_shown <= _MAX_ERRORS_SHOWN:
-                # The message may quote a field's name, with anything in it.
-                self.warn("".join(c if c.isprintable() else repr(c)[1:-1] for c in record.error))
+                self.warn(printable(record.error))
         if self._bar is not None:
             if self.num_failed:
                 self._bar.set_postfix(failed=self.num_failed, refresh=False)

@@ -62,7 +62,7 @@ class Job:
 
 @pytest.fixture(scope="module")
 def fleet(real_redis, roomy):
-    with Fleet(real_redis, roomy) as fleet:
+    with Fleet(real_redis, roomy, drain_s=0) as fleet:
         yield fleet.start()
 
 

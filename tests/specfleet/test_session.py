@@ -9,7 +9,7 @@ from common.errors import RequestError
 from common.settings import load_settings
 from common.streams import MAX_CONNECTIONS, connect
 from specfleet import call as call_module
-from specfleet.protocol import Session
+from specfleet.protocol import Session, check
 from specfleet.replay import Held
 from tests.support.fleet import Fleet
 
@@ -47,12 +47,13 @@ async def unserved(redis_url):
         yield session
 
 
-async def write(session, request_id, *events):
+async def write(session, request_id, *events, body=ASK):
     pipeline, key = session.streams.redis.pipeline(), session.streams.keys.results(request_id)
+    origin = {"digest": check(body | {"id": request_id}).digest()}
     pipeline.delete(key)
     for n, event in enumerate(events, 1):
         fields = {k: v if isinstance(v, str) else json.dumps(v) for k, v in event.items()}
-        pipeline.xadd(key, fields, f"{n}-0")
+        pipeline.xadd(key, fields | origin if n == 1 else fields, f"{n}-0")
     await pipeline.execute()
 
 
@@ -117,7 +118,7 @@ async def test_a_request_that_redis_lost_is_sent_again_with_its_seed(unserved):
     while not (entry := await unserved.streams.first(keys.requests)):
         await asyncio.sleep(0.02)
     assert json.loads(entry.text()["json"]) == ASK | {"id": call.id, "seed": 7}
-    await write(unserved, call.id, START, piece("", "done"))
+    await write(unserved, call.id, START, piece("", "done"), body=ASK | {"seed": 7})
     assert (await reader)["type"] == "done"
 
 
