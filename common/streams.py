@@ -1,10 +1,11 @@
 """The connection to Redis, and the one place where stream replies are parsed."""
 
 import asyncio
+import time
 from collections.abc import AsyncIterator, Awaitable, Callable
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
@@ -21,6 +22,7 @@ from common.settings import LOCAL_REDIS_URL, Settings
 BLOCK_MS = 1000
 SOCKET_TIMEOUT_S = 10
 MAX_CONNECTIONS = 32
+_WARN_EVERY_S = 30
 
 # Failures that pass without our doing: Redis is away, full, busy or failing over.
 TRANSIENT = (
@@ -113,7 +115,7 @@ async def connect(settings: Settings) -> AsyncIterator[Streams]:
     redis = Redis.from_pool(pool)
     try:
         try:
-            await redis.ping()
+            await _ping(redis)
         except (exceptions.RedisError, OSError) as error:
             raise FatalError(
                 f"cannot reach Redis at {without_secrets(url)}: {first_line(error)}"
@@ -121,6 +123,15 @@ async def connect(settings: Settings) -> AsyncIterator[Streams]:
         yield Streams(redis, Keys(settings.namespace))
     finally:
         await redis.aclose()
+
+
+async def _ping(redis: Redis) -> None:
+    """A server that is still reading its log is worth waiting for."""
+    while True:
+        with suppress(exceptions.BusyLoadingError):
+            await redis.ping()
+            return
+        await asyncio.sleep(0.1)
 
 
 async def persist(operation: Callable[[], Awaitable[T]]) -> T:
@@ -133,8 +144,7 @@ async def persist(operation: Callable[[], Awaitable[T]]) -> T:
         except exceptions.RedisError as error:
             if not (isinstance(error, TRANSIENT) or str(error).startswith(_TRANSIENT_REPLIES)):
                 raise
-            if delay_s == 0.05:
-                log.warning("waiting for Redis", cause=first_line(error))
+            _warn_of_outage(first_line(error), int(time.monotonic() / _WARN_EVERY_S))
             await asyncio.sleep(delay_s)
             delay_s = min(2 * delay_s, 0.5)
             continue
@@ -142,6 +152,12 @@ async def persist(operation: Callable[[], Awaitable[T]]) -> T:
         if task and task.cancelling() > num_cancels:
             raise asyncio.CancelledError
         return result
+
+
+@lru_cache(maxsize=16)
+def _warn_of_outage(cause: str, period: int) -> None:
+    """Once in a period, however many requests are waiting."""
+    log.warning("waiting for Redis", cause=cause)
 
 
 def without_secrets(url: str) -> str:

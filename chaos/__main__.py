@@ -1,0 +1,108 @@
+"""`make chaos`: the same requests on a calm fleet and under faults must give the same tokens."""
+
+import random
+import time
+from collections import Counter
+from collections.abc import Callable
+from typing import Annotated
+
+import typer
+
+from chaos import faults, workload
+from chaos.audience import Audience, Call
+from chaos.stage import KEYS, BrokenPromiseError, Stage, staged
+
+_WINDOW = 24
+_QUICK = {"orchestrator.lease_s": 1.5, "member_ttl_s": 1.5, "drain_s": 1}
+# Far above rounding error, and far below the usual gap between two tokens.
+_TIE = 1e-4
+
+
+def main(
+    requests: Annotated[int, typer.Option(min=1)] = 1000,
+    num_faults: Annotated[int, typer.Option("--faults", min=0)] = 112,
+    seed: Annotated[int, typer.Option(help="Fixes the requests and the faults' order.")] = 0,
+    fence: Annotated[bool, typer.Option(help="Without it, the run should fail.")] = True,
+) -> None:
+    rng = random.Random(seed)
+    bodies = [workload.request(rng, max_tokens=60) for _ in range(requests)]
+    with staged({"orchestrator": 2, "target": 2, "draft": 1}, _QUICK, fence=fence) as stage:
+        calm = _serve(stage, "calm", [Call(f"calm-{n}", body) for n, body in enumerate(bodies)])
+        print(f"The calm run gave {sum(len(call.shown) for call in calm.calls)} tokens.")
+        plan, injected = faults.schedule(rng), Counter[str]()
+
+        def disturb(audience: Audience) -> None:
+            """By progress and not by the clock, so that every fault meets requests in flight."""
+            while injected.total() < num_faults * len(audience.calls) // requests:
+                name = next(plan)
+                injected[name] += 1
+                print(f"{injected.total():4} {name}, with {len(audience.open)} open", flush=True)
+                faults.FAULTS[name](stage, random.Random(f"{seed} {injected.total()}"))
+                if name == faults.LOSE_TAIL:
+                    audience.recover()
+
+        # Or a lost tail could reach back into the calm run.
+        stage.redis.set("padding", bytes(faults.MAX_LOST_BYTES))
+        calls = [
+            Call(f"chaos-{n}", body, KEYS.requests if n % 10 else KEYS.batch, n % 2 == 1)
+            for n, body in enumerate(bodies)
+        ]
+        started = time.monotonic()
+        rough = _serve(stage, "chaos", calls, disturb)
+        seconds = time.monotonic() - started
+        pairs = zip(rough.calls, calm.calls, strict=True)
+        different = [(own, other) for own, other in pairs if own.outcome != other.outcome]
+        for own, other in different:
+            _check_near_tie(stage, own, other)
+        _check_nothing_is_held(stage)
+        print(
+            f"PASSED: {requests} requests ended once each under {injected.total()} faults, in "
+            f"{seconds:.0f} s. {requests - len(different)} equal the calm run, and "
+            f"{len(different)} left it at a near tie. {stage.count_logged('took over')} takeovers; "
+            f"{rough.num_resent} entries that Redis lost were sent again."
+        )
+
+
+def _serve(
+    stage: Stage, name: str, calls: list[Call], disturb: Callable[[Audience], None] = lambda _: None
+) -> Audience:
+    audience = Audience(stage, name)
+
+    def at_most(num_open: int) -> bool:
+        audience.read()
+        # Bulk requests wait for a gap in the others, so they take no place in the window.
+        waiting = [c for c in audience.open.values() if c.lane == KEYS.requests or not num_open]
+        return len(waiting) <= num_open
+
+    for call in calls:
+        if len(audience.open) >= _WINDOW:
+            stage.wait_until(lambda: at_most(_WINDOW - 1), "any request to end")
+        audience.send(call)
+        disturb(audience)
+    stage.wait_until(lambda: at_most(0), "the last requests to end")
+    stage.wait_until(lambda: not any(actor.thaw_at for actor in stage.actors), "all to thaw")
+    stage.settle()
+    stage.wait_until(lambda: stage.is_idle("orchestrator"), "stale owners to let go")
+    audience.audit()
+    return audience
+
+
+def _check_near_tie(stage: Stage, own: Call, calm: Call) -> None:
+    """Rounding differs with the batch. If that is all, a calm run with a nudge agrees in full."""
+    token = next((a for a, b in zip(own.shown, calm.shown, strict=False) if a != b), None)
+    if token is not None:
+        nudged = Call(f"tie-{own.id}", calm.body | {"logit_bias": {str(token): _TIE}})
+        if _serve(stage, "ties", [nudged]).calls[0].outcome == own.outcome:
+            return
+    raise BrokenPromiseError(f"{own.id} gave {own.outcome}, and the calm run {calm.outcome}")
+
+
+def _check_nothing_is_held(stage: Stage) -> None:
+    redis = stage.redis
+    left = [key for key in (KEYS.requests, KEYS.batch) if redis.xlen(key)]
+    if left := left + redis.keys(KEYS.claims) + redis.keys(KEYS.deaths("*")):
+        raise BrokenPromiseError(f"something is left in {', '.join(left)}")
+
+
+if __name__ == "__main__":
+    typer.run(main)

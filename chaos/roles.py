@@ -1,0 +1,64 @@
+"""What runs in the stage's processes. They are forked from one that has done these imports."""
+
+import multiprocessing
+import os
+import sys
+import threading
+from contextlib import suppress
+from importlib import import_module
+from pathlib import Path
+
+from common.errors import FatalError
+from common.registry import Role
+from common.settings import load_settings
+from orchestrator import lua
+from specfleet import roles, signals
+
+SLOW_IMPORTS = ["tests.support.models", "transformers.models.llama.modeling_llama"]
+SLOW_IMPORTS += ["workers.service", "orchestrator.service", __name__]
+_OWNER_CHECK = "if not (is_owner or is_trimmed) then return {NOT_OWNER} end"
+
+
+def save_models(folder: Path) -> None:
+    """The tests' tiny target, and a noisy copy as its drafter."""
+    import torch
+
+    models = import_module("tests.support.models")
+    import_module("transformers.utils.logging").disable_progress_bar()
+    model = models.random_model(max_position_embeddings=16384)
+    models.save(model, folder / "target")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.01 * torch.randn_like(parameter)
+    models.save(model, folder / "draft")
+
+
+def run(role: Role, flags: dict[str, object], log_file: Path, fence: bool) -> None:
+    with log_file.open("w") as file:
+        os.dup2(file.fileno(), sys.stderr.fileno())
+    threading.Thread(target=_end_with_driver, daemon=True).start()
+    if not fence:
+        _remove_fence()
+    settings = load_settings(flags)
+    try:
+        with suppress(signals.Stopped):
+            signals.stop_on_signals()
+            if role == "orchestrator":
+                roles.run_orchestrator(settings)
+            else:
+                roles.run_worker(role, settings)
+    except FatalError as error:
+        sys.exit(f"error: {error}")
+
+
+def _remove_fence() -> None:
+    """An append no longer asks who owns the entry. It must still fit the stream's end."""
+    source = lua.source
+    assert _OWNER_CHECK in source("append")
+    vars(lua)["source"] = lambda *names: source(*names).replace(_OWNER_CHECK, "")
+
+
+def _end_with_driver() -> None:
+    if driver := multiprocessing.parent_process():
+        driver.join()
+        os._exit(1)
