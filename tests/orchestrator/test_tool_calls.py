@@ -16,6 +16,7 @@ from common.request import validate_request
 from common.settings import Settings
 from orchestrator import events
 from orchestrator.admission import Admission
+from orchestrator.checkpoint import Checkpoints
 from tests.support.grammars import SCHEMAS, allowed, as_format
 from tests.support.models import EOS
 from tests.support.tools import FORMATS, named, tokenizer_for, tool, written
@@ -51,7 +52,6 @@ def prompt(form, template=None, **fields):
 
 
 def accepts(state, tokens):
-    """Forced text must be split in the tokenizer's way, so this goes by the bytes."""
     return bool(state.grammar.after_all(tokens).mask >> EOS & 1)
 
 
@@ -142,6 +142,20 @@ def test_a_call_that_is_cut_short_ends_in_length(form):
         text, _, calls, reason = play(form, state, tokens[:count])
         assert (text, reason) == ("", "length")
         assert all(whole[1].startswith(own[1]) for own, whole in zip(calls, CALLS, strict=False))
+
+
+def test_another_orchestrator_goes_on_from_any_event_with_the_same_pieces():
+    tokens = [*encode("list", "a" + written("list", CALLS)), EOS]
+    first, spelling, checkpoints = admit("list"), admission("list").spelling, Checkpoints()
+    log = [checkpoints.add(events.start(first, "tiny", "", ""), first)]
+    for token in tokens:
+        second = admit("list")
+        Checkpoints().replay(second, log)
+        for state in (first, second):
+            state.commit([token], "bonus")
+        assert (piece := first.take()) == second.take()
+        log.append(checkpoints.add(events.tokens(piece, spelling), first))
+    assert first.sent() == second.sent()
 
 
 def test_stop_strings_apply_to_the_text_alone():
