@@ -80,7 +80,7 @@ class RequestSpans:
             return trace.INVALID_SPAN, self.traceparent
         if number > self._settings.trace_rounds:
             return trace.INVALID_SPAN, self._unsampled
-        attributes = {"specfleet.round": number}
+        attributes = {"specfleet.round": number} if number else None
         return self._tracer.start_span(name, self._parent, attributes=attributes), self.traceparent
 
     def sum_step(self, name: str, number: int, started_ns: int, ended_ns: int) -> None:

@@ -40,7 +40,7 @@ class Watch:
                 self._spans.waited(time.time_ns())
 
     @contextmanager
-    def step(self, name: str, round_number: int) -> Iterator[tuple[Span, str]]:
+    def step(self, name: str, round_number: int = 0) -> Iterator[tuple[Span, str]]:
         """Yields the step's span, which may not be recording, and the traceparent for its job."""
         span, traceparent = self._spans.begin_step(name, round_number)
         if name == "commit":

@@ -57,6 +57,6 @@ def member_table(status: Status) -> Table:
             printable(member["model"]),
             printable(f"{member['device']} {member['kernel']}"),
             str(member["load"]),
-            f"{1 - member['free_kv_tokens'] / size:.0%}" if size else "",
+            f"{1 - member['free_kv_tokens'] / size:.1%}" if size else "",
         )
     return table

@@ -91,16 +91,18 @@ def _request_table(requests: list[LiveRequest]) -> Table:
     table = plain_table(
         "request", "state", ">age", ">prompt", ">tokens", ">rounds", ">accepted", "trace"
     )
-    is_wide = plain_console().width >= 110
+    id_width, trace_width = (36, 32) if plain_console().width >= 120 else (20, 8)
     for request in sorted(requests, key=lambda request: (not request.is_running, request.sent_at)):
         state = "decode" if request.rounds else "prefill" if request.is_running else "waiting"
         table.add_row(
-            printable(request.id if len(request.id) <= 20 else f"{request.id[:19]}…"),
+            printable(
+                request.id if len(request.id) <= id_width else f"{request.id[: id_width - 1]}…"
+            ),
             state,
             f"{max(0.0, time.time() - request.sent_at):.0f} s",
             *(str(n or "") for n in (request.prompt_tokens, request.tokens, request.rounds)),
             _share(request.accepted, request.offered),
-            printable(request.trace_id if is_wide else request.trace_id[:8]),
+            printable(request.trace_id[:trace_width]),
         )
     return table
 

@@ -1,5 +1,6 @@
 """Finds spans in a trace file, a line at a time, since a file can hold millions."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -47,7 +48,8 @@ def trace_of(file: Path, wanted: str) -> list[SpanRecord]:
     """The latest request of that id, without others of its trace; or else a whole trace."""
     ended = requests(file)
     by_id = {str(span.attributes[REQUEST_ID]): span for span in ended}
-    if request := by_id.get(wanted):
+    # The gateway answers with a request's id behind one of OpenAI's prefixes.
+    if request := by_id.get(wanted) or by_id.get(re.sub("^(chat)?cmpl-", "", wanted)):
         others = {span.span_id for span in ended if span.span_id != request.span_id}
         found = [s for s in spans(file, request.trace_id) if s.trace_id == request.trace_id]
         while dropped := [s for s in found if s.span_id in others or s.parent_id in others]:

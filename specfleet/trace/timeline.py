@@ -13,7 +13,7 @@ from specfleet.trace.reading import REQUEST_ID
 
 _COLOURS = {"gateway": "magenta", "orchestrator": "cyan", "draft": "green", "target": "yellow"}
 _NOTED = ("nodes", "accepted", "forced", "rows", "passes", "batch_size")
-_STEPS = ("queue", "route", "draft", "graft", "verify", "commit")
+_STEPS = ("queue", "prepare", "route", "draft", "graft", "verify", "commit")
 
 
 def overview(requests: list[SpanRecord]) -> RenderableType:
@@ -80,6 +80,8 @@ def _notes(span: SpanRecord) -> str:
     own = {key.removeprefix("specfleet."): value for key, value in span.attributes.items()}
     notes = [f"{key.removesuffix('_size')} {own[key]}" for key in _NOTED if own.get(key)]
     notes = [note for note in notes if note not in ("passes 1", "batch 1")]
+    if isinstance(wait_ms := own.get("wait_ms"), float) and wait_ms >= 10:
+        notes.append(f"waited {wait_ms:.0f} ms")
     if "last_round" in own:
         notes.insert(0, f"{own.get('first_round')} to {own['last_round']}")
     return printable(", ".join([span.error, *notes] if span.error else notes))
@@ -99,7 +101,8 @@ def _summary(spans: list[SpanRecord]) -> Iterator[str]:
             summed = span.attributes.get(f"specfleet.{step}_ms") if span.name == "rounds" else None
             ms = span.duration_ms if span.name == step else summed
             spent[step] += round(1000 * ms) if isinstance(ms, int | float) else 0
-    if parts := [f"{step} {us / 1000:.0f} ms" for step, us in spent.most_common() if us]:
+    spent["queue"] -= spent["prepare"]  # which happens within it
+    if parts := [f"{step} {us / 1000:.0f} ms" for step, us in spent.most_common() if us > 0]:
         yield f"spent in {', '.join(parts)}"
 
 
