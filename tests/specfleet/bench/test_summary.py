@@ -4,8 +4,10 @@ import pytest
 
 from specfleet.bench.findings import cautions, problems
 from specfleet.bench.peer import share_tokens
+from specfleet.bench.plot import write_plot
 from specfleet.bench.record import Case, Entrant, PrefixTrial, Record, Sample, Turn
-from specfleet.bench.summary import RoundTime, summarise
+from specfleet.bench.summary import summarise
+from specfleet.bench.tables import print_report
 
 KINDS = {"auto": "fleet", "plain": "fleet", "slow": "peer", "quick": "peer"}
 
@@ -79,10 +81,13 @@ def test_percentiles_are_values_that_occurred():
     assert (row.first_token_p50_s, row.first_token_p99_s) == (100, 198)
 
 
-def test_the_parts_of_a_round_add_up_to_it():
+def test_the_parts_of_a_round_add_up_to_it(capsys):
     stats = {"timed_rounds": 10, "draft_ms": 300, "verify_ms": 650, "pass_ms": 600}
-    row = rows(turn("auto", sample((2, 1), (3, 30), stats=stats)))["auto", 1]
-    assert row.round == RoundTime(100, 30, 60, 5, 5)
+    run = record(turn("auto", sample((2, 1), (3, 30), stats=stats)))
+    print_report(run, summarise(run))
+    titles, _, values = capsys.readouterr().out.split("A round, ms")[1].strip().splitlines()
+    assert titles.split()[1:] == ["whole", "draft", "pass", "queue", "orchestrator"]
+    assert values.split()[1:] == ["100.0", "30.0", "60.0", "5.0", "5.0"]
 
 
 def test_the_lead_is_over_the_fastest_peer():
@@ -92,13 +97,15 @@ def test_the_lead_is_over_the_fastest_peer():
     assert (lead.rival, lead.decode_ratio, lead.request_ratio) == ("quick", 3, 2)
 
 
-def test_the_prefix_figures_are_medians():
+def test_the_prefix_figures_are_medians_and_can_be_drawn_alone(tmp_path):
     trials = [
         PrefixTrial(cold=sample((cold, 1)), repeated=sample((2, 1), stats={"cached_tokens": 96}))
         for cold in (50, 10, 12)
     ]
     prefix = summarise(record(prefix_trials=trials)).prefix
     assert (prefix.cold_s, prefix.ratio, prefix.cached_tokens) == (12, 6, 96)
+    write_plot([("prefix", record(prefix_trials=trials))], tmp_path / "prefix.svg")
+    assert "12.00" in (tmp_path / "prefix.svg").read_text()
 
 
 @pytest.mark.parametrize(
