@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from http.server import BaseHTTPRequestHandler
 from socketserver import ThreadingTCPServer
 from typing import Any
@@ -53,8 +54,7 @@ class Monitor:
             yield
             return
         ProcessCollector(registry=self.registry)
-        self._readiness = readiness
-        with _listen(host, port, self._answer) as server:
+        with _listen(host, port, partial(self._answer, readiness)) as server:
             if host in ("0.0.0.0", "::"):
                 host = socket.gethostname()
             host = f"[{host}]" if ":" in host else host
@@ -73,7 +73,7 @@ class Monitor:
             self._turned_at = time.monotonic()
             await asyncio.sleep(1)
 
-    def _answer(self, path: str) -> tuple[int, bytes]:
+    def _answer(self, readiness: Readiness, path: str) -> tuple[int, bytes]:
         if path == "/metrics":
             return 200, generate_latest(self.registry)
         if path not in ("/health", "/ready"):
@@ -82,13 +82,13 @@ class Monitor:
         if (still_s := time.monotonic() - self._turned_at) > STUCK_S:
             problem = f"the {self._role} has been stuck for {still_s:.0f} s"
         elif path == "/ready":
-            problem = asyncio.run(self._why_not_ready())
+            problem = asyncio.run(self._why_not_ready(readiness))
         return 503 if problem else 200, f"{problem or 'ok'}\n".encode()
 
-    async def _why_not_ready(self) -> str | None:
+    async def _why_not_ready(self, readiness: Readiness) -> str | None:
         try:
             async with connect(self._settings) as streams:
-                return await self._readiness(streams)
+                return await readiness(streams)
         except (FatalError, RedisError) as error:
             return first_line(error)
 

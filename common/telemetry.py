@@ -1,6 +1,7 @@
 """OpenTelemetry spans, and the `traceparent` that carries their context between processes."""
 
 import logging
+import math
 import os
 import threading
 import time
@@ -24,8 +25,9 @@ from common.span_file import FileExporter
 
 # A killed process loses the spans of this long. The SDK would wait five seconds.
 _EXPORT_EVERY_MS = 1000
-# What a collector that does not answer can add to a process's exit.
-_LAST_EXPORT_S = 1.0
+# How long an exit waits for a collector, unless that has failed recently.
+_LAST_EXPORT_S = 2.0
+_RECENT_S = 10.0
 _WARN_EVERY_S = 300.0
 
 log = structlog.get_logger()
@@ -35,33 +37,28 @@ _propagator = TraceContextTextMapPropagator()
 @contextmanager
 def tracing(role: str, settings: Settings) -> Iterator[Tracer]:
     """With no exporter, traces have ids and pass on the caller's choice, but go nowhere."""
-    sdk_log = logging.getLogger("opentelemetry")
-    sdk_log.handlers, sdk_log.propagate = [_RareWarnings()], False
+    sdk_log, problems = logging.getLogger("opentelemetry"), _Problems()
+    sdk_log.handlers, sdk_log.propagate = [problems], False
     resource = Resource.create({SERVICE_NAME: f"specfleet-{role}", "process.pid": os.getpid()})
-    # The file comes first, so that it is complete even if the collector holds up the exit.
-    exporters: list[SpanExporter] = []
-    if settings.trace_file:
-        exporters.append(FileExporter(settings.trace_file))
-    exporters += _named_exporters()
+    to_file = [_batched(FileExporter(settings.trace_file))] if settings.trace_file else []
+    processors = [*to_file, *map(_batched, _named_exporters())]
     provider = TracerProvider(
         resource=resource.merge(OTELResourceDetector().detect()),
-        sampler=None if exporters else ParentBased(ALWAYS_OFF),
+        sampler=None if processors else ParentBased(ALWAYS_OFF),
         shutdown_on_exit=False,
     )
-    delay_ms = None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _EXPORT_EVERY_MS
-    try:
-        for exporter in exporters:
-            provider.add_span_processor(
-                BatchSpanProcessor(exporter, schedule_delay_millis=delay_ms)
-            )
-    except ValueError as error:
-        raise FatalError(f"wrong OTEL_BSP_* variable: {error}") from None
+    for processor in processors:
+        provider.add_span_processor(processor)
     try:
         yield provider.get_tracer("specfleet")
     finally:
+        for processor in to_file:
+            processor.force_flush()
         last_export = threading.Thread(target=provider.shutdown, daemon=True)
         last_export.start()
-        last_export.join(_LAST_EXPORT_S)
+        deadline = time.monotonic() + _LAST_EXPORT_S
+        while last_export.is_alive() and time.monotonic() < deadline and not problems.are_recent:
+            last_export.join(0.02)
 
 
 def traceparent_of(span: Span) -> str:
@@ -87,15 +84,28 @@ def is_sampled(traceparent: str) -> bool:
     return traceparent[-1:] in ("1", "3", "5", "7", "9", "b", "d", "f")
 
 
-class _RareWarnings(logging.Handler):
-    """The SDK reports every try at a collector that is down."""
+class _Problems(logging.Handler):
+    """The SDK reports every try at a collector that is down. We pass on a few."""
 
-    _quiet_until = 0.0
+    _seen_at = _warned_at = -math.inf
+
+    @property
+    def are_recent(self) -> bool:
+        return time.monotonic() - self._seen_at < _RECENT_S
 
     def emit(self, record: logging.LogRecord) -> None:
-        if time.monotonic() >= self._quiet_until:
-            self._quiet_until = time.monotonic() + _WARN_EVERY_S
+        self._seen_at = time.monotonic()
+        if self._seen_at - self._warned_at >= _WARN_EVERY_S:
+            self._warned_at = self._seen_at
             log.warning("tracing has a problem", cause=record.getMessage()[:300])
+
+
+def _batched(exporter: SpanExporter) -> BatchSpanProcessor:
+    delay_ms = None if os.environ.get("OTEL_BSP_SCHEDULE_DELAY") else _EXPORT_EVERY_MS
+    try:
+        return BatchSpanProcessor(exporter, schedule_delay_millis=delay_ms)
+    except ValueError as error:
+        raise FatalError(f"wrong OTEL_BSP_* variable: {error}") from None
 
 
 def _named_exporters() -> Iterator[SpanExporter]:

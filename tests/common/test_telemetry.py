@@ -42,7 +42,7 @@ def test_a_collector_that_does_not_answer_holds_up_neither_spans_nor_the_exit(
         with tracing("draft", load_settings({"trace_file": file})) as tracer:
             for _ in range(600):
                 tracer.start_span("one").end()
-        wait_until(lambda: len(list(reading.spans(file))) == 600)
+        assert len(list(reading.spans(file))) == 600
         may_answer.set()
         wait_until(lambda: len(collector.spans) == 600)
 
