@@ -153,7 +153,8 @@ def test_another_orchestrator_goes_on_from_any_event_with_the_same_pieces():
         Checkpoints().replay(second, log)
         for state in (first, second):
             state.commit([token], "bonus")
-        assert (piece := first.take()) == second.take()
+        piece = first.take()
+        assert piece == second.take()
         log.append(checkpoints.add(events.tokens(piece, spelling), first))
     assert first.sent() == second.sent()
 
