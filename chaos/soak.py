@@ -1,0 +1,91 @@
+"""`make soak`: after many requests and their expiry, the fleet holds what it held after a few."""
+
+import json
+import random
+from collections import Counter
+from dataclasses import dataclass
+from typing import Annotated
+
+import psutil
+import typer
+
+from chaos import workload
+from chaos.stage import KEYS, BrokenPromiseError, Stage, staged
+
+_WINDOW = 48
+_REPLIES = KEYS.replies("soak")
+# Allocators keep some of what is freed. A leak of 1 kB a request would exceed this.
+_SLACK_BYTES = 8 * 2**20
+
+
+@dataclass(frozen=True)
+class Holdings:
+    keys: dict[str, int]  # each with its number of items
+    free_kv: dict[str, int]
+    memory: dict[str, int]
+
+
+def main(
+    requests: Annotated[int, typer.Option(min=10)] = 10_000,
+    seed: int = 0,
+) -> None:
+    rng, first = random.Random(seed), requests // 10
+    with staged({"orchestrator": 1, "target": 1, "draft": 1}, {"result_ttl_s": 1}) as stage:
+        outcomes = _serve(stage, rng, range(first))
+        before = _measure(stage)
+        outcomes += _serve(stage, rng, range(first, requests))
+        after = _measure(stage)
+        print(f"{'':24}{f'after {first}':>14}{f'after {requests}':>14}")
+        print(f"{'Redis keys':24}{len(before.keys):14}{len(after.keys):14}")
+        for name, tokens in before.free_kv.items():
+            print(f"{f'{name}, free KV':24}{tokens:14}{after.free_kv[name]:14}")
+        for name, size in before.memory.items():
+            print(f"{f'{name}, MiB':24}{size / 2**20:14.1f}{after.memory[name] / 2**20:14.1f}")
+        if (before.keys, before.free_kv) != (after.keys, after.free_kv):
+            raise BrokenPromiseError(f"the fleet held {before}, and now holds {after}")
+        for name, size in before.memory.items():
+            if after.memory[name] > size + _SLACK_BYTES:
+                raise BrokenPromiseError(f"the memory of the {name} process has grown")
+        print(f"PASSED: {dict(outcomes)}")
+
+
+def _serve(stage: Stage, rng: random.Random, numbers: range) -> Counter[str]:
+    redis, outcomes = stage.redis, Counter[str]()
+
+    def num_ended() -> int:
+        for entry_id, reply in redis.xrange(_REPLIES):
+            outcomes[reply.get("finish_reason") or reply["code"]] += 1
+            redis.xdel(_REPLIES, entry_id)
+        return outcomes.total()
+
+    for num_sent, number in enumerate(numbers):
+        if num_sent - outcomes.total() >= _WINDOW:
+            stage.wait_until(lambda n=num_sent: n - num_ended() < _WINDOW, "any request to end")
+        body = workload.request(rng, max_tokens=8) | {"id": f"soak-{number}", "reply_to": "soak"}
+        # Every way to end is a way to leave something behind.
+        body |= {1: {"max_tokenz": 1}, 2: {"timeout_s": rng.random()}}.get(number % 20, {})
+        redis.xadd(KEYS.batch if number % 20 == 3 else KEYS.requests, {"json": json.dumps(body)})
+        if number % 20 == 4:
+            redis.xadd(KEYS.cancel, {"id": body["id"]})
+        if (number + 1) % 1000 == 0:
+            print(f"sent {number + 1}", flush=True)
+    stage.wait_until(lambda: num_ended() == len(numbers), "the last requests to end")
+    return outcomes
+
+
+def _measure(stage: Stage) -> Holdings:
+    redis = stage.redis
+    stage.wait_until(lambda: not redis.keys(KEYS.results("*")), "results to expire")
+    stage.wait_until(lambda: not redis.xlen(KEYS.cancel), "cancels to be dropped")
+    stage.wait_until(lambda: not any(m["load"] for m in stage.members()), "members to be idle")
+    sizes = {"stream": redis.xlen, "hash": redis.hlen, "set": redis.scard}
+    return Holdings(
+        {key: sizes.get(redis.type(key), lambda _: 1)(key) for key in redis.keys("*")},
+        {m["role"]: m["free_kv_tokens"] for m in stage.members() if m["role"] != "orchestrator"},
+        {actor.role: psutil.Process(actor.process.pid).memory_info().rss for actor in stage.actors}
+        | {"Redis": redis.info("memory")["used_memory"]},
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)
