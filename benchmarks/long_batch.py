@@ -35,7 +35,7 @@ def spread(values: list[float]) -> str:
 
 def main(num_lines: int, folder: Path) -> None:
     source, output = folder / "in.jsonl", folder / "out.jsonl"
-    lines = ({"id": n, "prompt": f"line {n}", "max_tokens": 8} for n in range(num_lines))
+    lines = ({"id": n, "prompt": f"line {n}", "max_tokens": 4} for n in range(num_lines))
     source.write_text("".join(json.dumps(line) + "\n" for line in lines))
     output.touch()
     client, lane = Client(), Keys(os.environ.get("SPECFLEET_NAMESPACE", "specfleet")).batch
@@ -59,7 +59,7 @@ def main(num_lines: int, folder: Path) -> None:
                         batch.wait()
                         before_kill = output.read_bytes().rpartition(b"\n")[0]
                         print(f"killed at {num_written}")
-                time.sleep(0.25)
+                time.sleep(1)
     ids = [json.loads(line)["id"] for line in output.read_bytes().splitlines()]
     print(f"exit code {batch.returncode} after {time.monotonic() - started_at:.0f} s")
     print("every line once, in order:", ids == list(range(num_lines)))

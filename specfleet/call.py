@@ -25,6 +25,7 @@ _INTERNAL_FIELDS = {"entry_id", "digest", "crc", "checkpoint"}
 _BULK = "batch:"
 # After this much silence a reader looks whether Redis still has its request. The wait doubles.
 _MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 4.0
+_BULK_SILENCE_S = 20.0  # there, a long wait is the rule
 _TIMEOUT_GRACE_S = 2.0
 
 
@@ -135,7 +136,8 @@ class Call:
     async def _next(self) -> Event:
         if self._failure:
             raise self._failure
-        patience, silence_s = Patience(self._patience_s), _MIN_SILENCE_S
+        patience = Patience(self._patience_s)
+        silence_s = _BULK_SILENCE_S if self._bulk else _MIN_SILENCE_S
         while not self._is_over:
             try:
                 self._watch = watch = self._watch or self._watch_from_start()
@@ -145,10 +147,13 @@ class Call:
                 elif not self._is_over:
                     self._check_deadline()
                     await self._recover(watch)
-                    silence_s = min(2 * silence_s, _MAX_SILENCE_S)
+                    silence_s = min(
+                        2 * silence_s, _BULK_SILENCE_S if self._bulk else _MAX_SILENCE_S
+                    )
                 patience = Patience(self._patience_s)
             except TRANSIENT as error:
                 self._unwatch()  # Redis may come back with less than we have read
+                silence_s = _MIN_SILENCE_S
                 self._check_deadline()
                 await patience.wait(error)
         raise StopAsyncIteration

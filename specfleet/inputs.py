@@ -15,6 +15,12 @@ from common.errors import FatalError, first_line
 _WRAPPER = {"schema", "name", "description", "strict"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BLANKS = re.compile(r"\s*")
+_SLIPS = {
+    "```": "remove the Markdown fence",
+    "//|/\\*|#": "JSON has no comments",
+    "['\u201c\u201d]": "JSON needs straight double quotes",
+    "\0": "it looks like UTF-16 without a byte-order mark; save it as UTF-8",
+}
 
 
 def read_text(file: Path | None) -> str:
@@ -47,7 +53,7 @@ def parse_json(text: str, name: object) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise FatalError(f"{name} is not JSON: {first_line(error)}") from None
+        raise FatalError(f"{name} is not JSON: {first_line(error)}{_hint(error)}") from None
 
 
 def read_response_format(file: Path) -> dict[str, Any]:
@@ -82,9 +88,8 @@ def _read_line(line: str) -> Any:
     try:
         return json.loads(line.rstrip().removesuffix(","))
     except json.JSONDecodeError as error:
-        if "\0" in line:
-            return ValueError("has NUL bytes, as UTF-16 has; save the file as UTF-8")
-        return ValueError(f"is not JSON: {error.msg.removesuffix(' at')} at column {error.colno}")
+        problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        return ValueError(f"is not JSON: {problem}{_hint(error)}")
     except (ValueError, RecursionError) as error:
         return ValueError(f"cannot be read: {first_line(error)}")
 
@@ -98,7 +103,7 @@ def _read_document(text: str, name: str) -> list[Any] | None:
             values.append(value)
     except (ValueError, RecursionError) as error:
         if not any(line.startswith("{") and is_json(line) for line in text.split("\n")):
-            raise FatalError(f"{name} is not JSON: {first_line(error)}") from None
+            raise FatalError(f"{name} is not JSON: {first_line(error)}{_hint(error)}") from None
         return None
     if found := _UNDECODED.search(text):
         number = text.count("\n", 0, found.start()) + 1
@@ -113,6 +118,20 @@ def is_json(text: str | bytes) -> bool:
         json.loads(text)
         return True
     return False
+
+
+def _hint(error: Exception) -> str:
+    """The parser says what it expected; this says what people tend to write there."""
+    if isinstance(error, json.JSONDecodeError):
+        before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+        for pattern, hint in _SLIPS.items():
+            if re.match(pattern, rest):
+                return f"; {hint}"
+        if before.endswith(",") and rest.startswith(("}", "]")):
+            return "; remove the comma before it"
+        if not rest:
+            return "; it ends too soon" if before else "; it is empty"
+    return ""
 
 
 def _name(file: Path | None) -> str:

@@ -6,11 +6,11 @@ import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
+import structlog
+
 from common.errors import RequestError, first_line
 from common.streams import TRANSIENT
 
-# Not structlog, which would print to the standard output of a program that imports the client.
-log = logging.getLogger("specfleet")
 T = TypeVar("T")
 
 
@@ -30,7 +30,11 @@ class Patience:
             raise RequestError("unavailable", f"cannot reach Redis: {first_line(cause)}")
         if now - Patience._warned_at >= 60:
             Patience._warned_at = now
-            log.warning("waiting for Redis: %s", first_line(cause))
+            # Left to itself, structlog would print to the stdout of a program that imports us.
+            log = (
+                structlog.get_logger() if structlog.is_configured() else logging.getLogger(__name__)
+            )
+            log.warning(f"waiting for Redis: {first_line(cause)}")
         await asyncio.sleep(min(max(now - self._since, 0.05), 1.0))
 
     async def repeat(self, operation: Callable[[], Awaitable[T]]) -> T:

@@ -130,7 +130,9 @@ def read_lines(file: Path | None, shared: Mapping[str, Any]) -> Iterator[Line]:
 
 
 def _with_shared(body: dict[str, Any], shared: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
-    body = shared | _without_nulls(body)
+    # pandas writes 16 as 16.0 in a column that has gaps.
+    whole = {k: int(v) for k, v in body.items() if isinstance(v, float) and v.is_integer()}
+    body = shared | _without_nulls(body | whole)
     if "response_format" in shared and body["response_format"] != shared["response_format"]:
         return body, "response_format: the line has its own, and --schema gives another"
     return body, None

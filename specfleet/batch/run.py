@@ -74,6 +74,8 @@ class Batch:
         self._model, self._num_in_place = earlier.model, earlier.num_in_place
         self._token = self._output.shelf.start_run()
         self._progress = Progress(len(self._book), earlier.num_in_place, earlier.num_failed)
+        if not self._book:
+            self._progress.warn("the input holds no requests")
         self._places = self._book.places(earlier.num_in_place)
         self._next_place = next(self._places, None)
 

@@ -77,7 +77,7 @@ def test_each_line_gets_its_own_record_in_order_and_bad_ones_name_their_line(job
         ask(0, id="a b", seed=1, metadata={"row": 1}),
         '{"prompt": "cut',
         "",
-        ask(1, id="a b", seed=2),
+        ask(1, id="a b", seed=2.0),
         ask(2, id=7, max_token=1),
         ask(3, model="other"),
         "[1]",

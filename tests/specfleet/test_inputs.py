@@ -17,7 +17,15 @@ def test_a_schema_file_opens_bare_or_wrapped_as_people_save_it(tmp_path, value, 
 
 
 @pytest.mark.parametrize(
-    ("data", "problem"), [(b'{"a": }', "line 1 column 7"), (b'"\xe9"', "byte 1")]
+    ("data", "problem"),
+    [
+        (b'{"a": }', "line 1 column 7"),
+        (b'"\xe9"', "byte 1"),
+        (b"", "it is empty"),
+        (b"// mine\n{}", "no comments"),
+        (b"```json\n{}\n```", "Markdown fence"),
+        (b'{"a": 1,\n}', "comma"),
+    ],
 )
 def test_an_unreadable_schema_file_is_named_with_the_place(tmp_path, data, problem):
     (file := tmp_path / "s.json").write_bytes(data)
