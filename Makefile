@@ -6,7 +6,7 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: run test install lint bench clean
+.PHONY: run test install lint bench chaos soak clean
 
 run: install
 	$(BIN)/specfleet generate --temperature 0 --max-tokens 256 $(ARGS) -- "$$PROMPT"
@@ -23,8 +23,14 @@ lint: install
 	$(BIN)/lint-imports
 
 bench: install
-	$(BIN)/python benchmarks/decode_rate.py
-	$(BIN)/python benchmarks/structured.py
+	$(BIN)/specfleet bench chat
+	$(BIN)/specfleet bench json
+
+chaos: install
+	$(BIN)/python -m chaos $(ARGS)
+
+soak: install
+	$(BIN)/python -m chaos.soak $(ARGS)
 
 clean:
 	rm -rf .venv build dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache

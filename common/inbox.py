@@ -7,8 +7,10 @@ import structlog
 from common.messages import Header, Message, MessageError, decode, encode
 from common.streams import Streams, persist
 
-# A dead member's inbox goes this long after the last message to it.
+# A dead member's inbox goes this long after it last read it.
 INBOX_TTL_S = 600
+# Entries are deleted this many at a time, which keeps a command out of every hop.
+_MAX_READ = 32
 
 log = structlog.get_logger()
 
@@ -18,10 +20,11 @@ async def send(streams: Streams, member: str, messages: Sequence[Header]) -> Non
     key, data = streams.keys.inbox(member), encode(messages)
 
     async def add() -> None:
-        pipeline = streams.redis.pipeline(transaction=False)
-        pipeline.xadd(key, {"msgpack": data})
-        pipeline.expire(key, INBOX_TTL_S)
-        await pipeline.execute()
+        if not await streams.redis.execute_command("XADD", key, "NOMKSTREAM", "*", "msgpack", data):
+            pipeline = streams.redis.pipeline()
+            pipeline.xadd(key, {"msgpack": data})
+            pipeline.expire(key, INBOX_TTL_S)
+            await pipeline.execute()
 
     await persist(add)
 
@@ -30,17 +33,30 @@ class Inbox:
     def __init__(self, streams: Streams, member: str) -> None:
         self._streams = streams
         self._key = streams.keys.inbox(member)
+        self._read: list[str] = []
 
     async def receive(self, *, block: bool) -> list[Message]:
         """Takes everything that is waiting. With `block`, waits a little for the first."""
-        # What was read is deleted, so there is no cursor for a Redis restart to invalidate.
-        entries = await persist(lambda: self._streams.read(self._key, "0", block=block))
-        if entries:
-            await persist(lambda: self._streams.redis.xdel(self._key, *(e.id for e in entries)))
+        if len(self._read) >= _MAX_READ:
+            await persist(self._delete_read)
+        cursor = self._read[-1] if self._read else "0"
+        entries = await persist(lambda: self._streams.read(self._key, cursor, block=block))
+        if block and not entries:
+            # This also resets the cursor, in case Redis came back with an earlier clock.
+            await persist(self._delete_read)
         messages = []
         for entry in entries:
+            self._read.append(entry.id)
             try:
                 messages += decode(dict(entry.fields).get(b"msgpack", b""))
             except MessageError as error:
                 log.warning("dropped an unreadable message", entry=entry.id, cause=str(error))
         return messages
+
+    async def _delete_read(self) -> None:
+        pipeline = self._streams.redis.pipeline(transaction=False)
+        if self._read:
+            pipeline.xdel(self._key, *self._read)
+        pipeline.expire(self._key, INBOX_TTL_S)
+        await pipeline.execute()
+        self._read.clear()

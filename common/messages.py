@@ -38,6 +38,9 @@ class Job(Header):
     base: Count
     tokens: list[Count]
     setup: Setup | None = None  # with a base of 0
+    bulk: bool = False  # it gives way to other jobs
+    alone: bool = False  # a worker has died at this request
+    ahead: bool = False  # the worker may go on after its reply
 
 
 class DraftJob(Job):
@@ -57,12 +60,28 @@ class Release(Header):
 
 class Reply(Header):
     worker: str
+    held_s: float = 0.0  # from the job's arrival
+    busy_s: float = 0.0  # the part of that in its passes
 
 
 class Drafted(Reply):
     type: Literal["drafted"] = "drafted"
     tree: TokenTree
     draws: list[Draws] = []
+    first_guess: Count | None = None  # the drafter's own at the root, even if it got no row
+
+
+class Ahead(Reply):
+    """Follows `Drafted` after each further step: a wider tree under the same root."""
+
+    type: Literal["ahead"] = "ahead"
+    tree: TokenTree
+
+
+class Started(Reply):
+    """Comes before the work on a job that runs alone."""
+
+    type: Literal["started"] = "started"
 
 
 class Verified(Reply):
@@ -70,6 +89,7 @@ class Verified(Reply):
     path: list[Count]
     bonus: Count
     logprobs: list[Logprobs] = []
+    cached_tokens: Count = 0  # found in the prefix cache
 
 
 class Miss(Reply):
@@ -83,7 +103,7 @@ class Failed(Reply):
     reason: str
 
 
-Message = DraftJob | VerifyJob | Release | Drafted | Verified | Miss | Failed
+Message = DraftJob | VerifyJob | Release | Drafted | Ahead | Started | Verified | Miss | Failed
 _batch = TypeAdapter(list[Annotated[Message, Field(discriminator="type")]])
 
 

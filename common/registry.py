@@ -10,11 +10,14 @@ from typing import Literal
 from pydantic import BaseModel, Field, ValidationError
 
 from common import messages
+from common.costs import UNKNOWN, Costs
 from common.errors import DrafterRefusedError, FatalError
 from common.model_card import ModelIdentity
+from common.placement import Placement
 from common.streams import Streams
 
 HEARTBEAT_S = 1.0
+_LEFT_TTL_S = 60
 
 Role = Literal["orchestrator", "draft", "target"]
 
@@ -27,6 +30,7 @@ class Member(BaseModel):
     host: str = Field(default_factory=socket.gethostname)
     version: int = messages.VERSION
     load: int = 0  # requests that it holds
+    metrics_url: str = ""
     # The rest describes workers.
     fingerprint: str = ""  # the weights, and how they are rounded
     device: str = ""
@@ -34,7 +38,10 @@ class Member(BaseModel):
     max_context: int = 0
     kv_tokens: int = 0
     free_kv_tokens: int = 0
-    tree_rows: int = 0  # how many rows a target's pass holds before drafting stops paying
+    prefix_tokens: int = 0  # how many its prefix cache keeps
+    placement: Placement | None = None
+    costs: Costs = UNKNOWN
+    tree_rows: int = 0  # a target's stated number of nearly free rows, to use in place of `costs`
 
     def serves(self, target: ModelIdentity) -> bool:
         """Whether this member can work on requests for `target`."""
@@ -87,11 +94,17 @@ class Registry:
         pipeline.pexpire(self._keys.members, ttl_ms, gt=True)
         await pipeline.execute()
 
-    async def leave(self, name: str) -> None:
+    async def leave(self, name: str, *, was_stopped: bool = False) -> None:
+        """`was_stopped` tells the owners of a worker's unfinished jobs that they are blameless."""
         pipeline = self._redis.pipeline()
+        if was_stopped:
+            pipeline.set(self._keys.member(f"{name}:stopped"), 1, ex=_LEFT_TTL_S)
         pipeline.delete(self._keys.member(name), self._keys.inbox(name))
         pipeline.srem(self._keys.members, name)
         await pipeline.execute()
+
+    async def was_stopped(self, name: str) -> bool:
+        return bool(await self._redis.exists(self._keys.member(f"{name}:stopped")))
 
     async def members(self) -> list[Member]:
         names = sorted(os.fsdecode(name) for name in await self._redis.smembers(self._keys.members))

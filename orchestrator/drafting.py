@@ -9,10 +9,19 @@ from common.drafting.lookup import Lookup
 from common.messages import Drafted, DraftJob
 from common.sampling import Draws
 from common.tree import TokenTree
-from orchestrator.budget import DrafterRest
+from orchestrator.ahead import reroot
+from orchestrator.budget import Average, Budget, Load
+from orchestrator.deaths import MAX_DEATHS, Deaths
 from orchestrator.fleet import Fleet
 from orchestrator.route import Route
+from orchestrator.routing import Worker
 from orchestrator.state import RequestState
+
+# An answer is taken to go on for at most this long, in deciding whether to read its prompt.
+_EXPECTED_TOKENS = 128
+# A draft is late after this many plain rounds, its own steps, and times its prompt's reading.
+_LATE_ROUNDS, _LATE_STEPS, _LATE_PREFILLS = 2, 16, 3
+_MIN_DEADLINE_S = 0.05
 
 
 @dataclass(frozen=True)
@@ -22,34 +31,76 @@ class Draft:
 
 
 class Drafting:
-    def __init__(self, fleet: Fleet, key: str, state: RequestState, traceparent: str) -> None:
-        self._fleet, self._key, self._state = fleet, key, state
+    """Whatever goes wrong here costs a round the drafter's guesses, and no more."""
+
+    def __init__(
+        self, fleet: Fleet, key: str, state: RequestState, budget: Budget, traceparent: str
+    ) -> None:
+        self._fleet, self._key, self._state, self._budget = fleet, key, state, budget
         self._traceparent = traceparent
+        self._deaths = Deaths(fleet.exchange.streams, key, "draft")
         self._route: Route | None = None
-        self._rest = DrafterRest()
+        self._is_late = self._is_suspect = False
+        self._hit_rate: Average | None = None  # of the drafter's first guess, on this request
+        self._first_guess: int | None = None  # this round's
         self._lookup = Lookup()
         self._growth: Growth | None = None  # this round's, if it was by lookup
-        self._drafter_answered = False
 
-    async def ask_drafter(self, limits: TreeLimits, number: int, traceparent: str) -> Draft | None:
-        """Whatever goes wrong here costs a round the drafter's guesses, and no more."""
-        if not self._rest.take_turn() or not (route := self._idle_route()):
+    async def choose_drafter(self, target: Worker) -> Worker | None:
+        """The drafter for this round, if there is one that pays."""
+        state, route = self._state, self._route
+        if route and not (
+            route.worker.alive and len(state.tokens) < route.worker.member.max_context
+        ):
+            await self._leave(route)
+        if route := self._route:
+            self._is_late &= route.collect() is None
+            drafter = None if self._is_late else route.worker
+        elif self._deaths.count < MAX_DEATHS:
+            drafter = self._fleet.router.choose("draft", len(state.tokens) + 1, state)
+        else:
+            drafter = None
+        if drafter is None or drafter.is_resting:
             return None
-        route.ask(partial(DraftJob, round=number, traceparent=traceparent, limits=limits))
-        reply = await route.answer(self._fleet.settings.draft_timeout_s)
-        if route.unanswered:
-            self._rest.begin()
-        if not isinstance(reply, Drafted) or not reply.tree:
+        if target.member.tree_rows:
+            return drafter
+        # Its prompt would be read beside the target's passes, and slow those of other requests.
+        if not state.stats.target_passes and target.load > 1 and drafter.competes_with(target):
             return None
-        self._drafter_answered = True
-        tree, vocab_size = reply.tree, self._state.sampling.vocab_size
-        usable = (
-            node
-            for node in range(min(len(tree), limits.max_nodes))
-            if tree.tokens[node] < vocab_size and tree.depth(node) <= limits.max_depth
+        return drafter if self._pays(drafter, target.as_load()) else None
+
+    async def ask(
+        self, drafter: Worker, target: Worker, limits: TreeLimits, number: int, traceparent: str
+    ) -> Draft | None:
+        state, load = self._state, target.as_load()
+        route = self._route = self._route or Route(self._fleet.exchange, drafter, self._key, state)
+        ahead = self._drafts_ahead(drafter, target)
+        ready, reading_s = None, self._reading_s(drafter)
+        if route.asked and route.asked.ahead and route.num_held:
+            wait_price = limits.step_price + self._budget.rate(load) * drafter.hop_s
+            ready = reroot(route.asked.ahead, state.tokens[route.num_held :], limits, wait_price)
+        elif (
+            ahead
+            and not route.num_held
+            and not state.stats.target_passes
+            and not target.member.tree_rows
+        ):
+            ready = TokenTree()  # both read the prompt at once
+        deadline_s = self._deadline_s(route, load, target)
+        options = {"limits": limits, "ahead": ahead, "alone": self._is_suspect}
+        route.ask(partial(DraftJob, round=number, traceparent=traceparent, **options))
+        if ready is not None:
+            return self._usable(ready, [], limits)
+        reply = await route.answer(deadline_s + _LATE_PREFILLS * reading_s * drafter.load)
+        if route.asked and route.unanswered:
+            self._is_late = True
+            drafter.rest(deadline_s, until=route.asked.reply)
+        if not isinstance(reply, Drafted):
+            return None
+        self._is_suspect, self._first_guess = False, reply.first_guess
+        return (
+            self._usable(reply.tree, reply.draws, limits) if reply.first_guess is not None else None
         )
-        draws = [node for node in reply.draws if max(node.tokens, default=0) < vocab_size]
-        return Draft(tree.subtree(usable), draws)
 
     @property
     def num_unindexed(self) -> int:
@@ -59,33 +110,75 @@ class Drafting:
         state = self._state
         if not state.setup.lookup:
             return Draft()
-        self._lookup.extend(state.tokens[self._lookup.num_tokens :])
+        self._lookup.follow(state.tokens)
         calibration = self._fleet.calibrations[state.setup.kind]
         self._growth = Growth(limits, state.setup, calibration, state.grammar, self._lookup)
-        while nodes := self._growth.frontier():
-            self._growth.extend(nodes[0], [])
+        self._growth.extend_by_lookup()
         return Draft(self._growth.tree())
 
-    def learn(self, committed: list[int], *, hit: bool) -> None:
+    def learn(self, committed: list[int]) -> None:
         if self._growth:
             self._growth.learn(committed)
-        elif self._drafter_answered:
-            self._rest.record(hit=hit)
-        self._growth, self._drafter_answered = None, False
+        if self._first_guess is not None and self._route and committed:
+            shared = self._route.worker.hit_rates[self._state.setup.kind]
+            self._hit_rate = self._hit_rate or Average(shared.value, weight=4, decay=0.95)
+            for average in (shared, self._hit_rate):
+                average.add(self._first_guess == committed[0])
+        self._growth = self._first_guess = None
 
     def close(self) -> None:
         if self._route:
             self._route.close(self._traceparent)
+            self._route = None
 
-    def _idle_route(self) -> Route | None:
-        """A drafter that has missed its deadline gets no more jobs until it answers."""
-        room_needed = len(self._state.tokens) + 1
-        if route := self._route:
-            if route.worker.alive and room_needed <= route.worker.member.max_context:
-                return None if route.unanswered else route
-            self.close()
-        worker = self._fleet.router.choose("draft", room_needed)
-        self._route = (
-            Route(self._fleet.exchange, worker, self._key, self._state) if worker else None
+    async def _leave(self, route: Route) -> None:
+        self.close()
+        self._is_late = False
+        if route.asked and route.unanswered and not route.worker.alive:
+            name = route.worker.member.name
+            await self._deaths.record(name, 0, had_started=route.asked.has_started)
+            self._is_suspect = self._deaths.count > 0
+
+    def _pays(self, drafter: Worker, target: Load) -> bool:
+        state, own = self._state, drafter.as_load(target.num_requests)
+        hit_rate = self._hit_rate or drafter.hit_rates[state.setup.kind]
+        saved_s = self._budget.drafter_saves_s(target, own, hit_rate.value)
+        reading_s = self._reading_s(drafter)
+        if saved_s * min(state.num_remaining, _EXPECTED_TOKENS) > reading_s:
+            return True
+        # One that has been guessing badly is tried again now and then.
+        could_pay = self._budget.drafter_saves_s(target, own, 1.0) * state.num_remaining > reading_s
+        return could_pay and drafter.take_trial(reading_s + own.plain_s)
+
+    def _reading_s(self, drafter: Worker) -> float:
+        """What the tokens that the drafter has not seen add to its first step."""
+        state, route, costs = self._state, self._route, drafter.member.costs
+        if route and route.num_held:
+            return costs(len(state.tokens) - route.num_held) - costs(1)
+        return costs(
+            max(1, drafter.prefixes.num_missing(state.tokens, state.setup.cache_salt))
+        ) - costs(1)
+
+    def _deadline_s(self, route: Route, load: Load, target: Worker) -> float:
+        """A first job may have a grammar to compile. A dropped draw would bias `rejection`."""
+        longest_s = self._fleet.settings.draft_timeout_s
+        if target.member.tree_rows or not route.num_held or self._state.sampling.rejects:
+            return longest_s
+        steps_s = _LATE_STEPS * route.worker.as_load().pass_s() + route.worker.hop_s
+        return min(longest_s, max(_MIN_DEADLINE_S, _LATE_ROUNDS * load.plain_s + steps_s))
+
+    def _drafts_ahead(self, drafter: Worker, target: Worker) -> bool:
+        setting = self._fleet.settings.draft_ahead
+        if setting == "never" or self._state.sampling.rejects:
+            return False
+        return setting == "always" or not drafter.competes_with(target)
+
+    def _usable(self, tree: TokenTree, draws: list[Draws], limits: TreeLimits) -> Draft:
+        vocab_size = self._state.sampling.vocab_size
+        usable = (
+            node
+            for node in range(min(len(tree), limits.max_nodes))
+            if tree.tokens[node] < vocab_size and tree.depth(node) <= limits.max_depth
         )
-        return self._route
+        draws = [node for node in draws if max(node.tokens, default=0) < vocab_size]
+        return Draft(tree.subtree(usable), draws)

@@ -2,26 +2,39 @@
 
 import asyncio
 from collections import defaultdict
+from dataclasses import dataclass
 
 from common import inbox
-from common.messages import Header, Job, Release, Reply
+from common.messages import Ahead, Header, Job, Release, Reply, Started
 from common.streams import Streams
+from common.tree import TokenTree
+
+
+@dataclass
+class Asked:
+    """A job that was sent, and what has been heard of it."""
+
+    round: int
+    reply: asyncio.Future[Reply]
+    has_started: bool = False
+    ahead: TokenTree | None = None
 
 
 class Exchange:
     def __init__(self, streams: Streams, owner: str) -> None:
-        self.owner = owner
-        self._streams = streams
+        self.streams, self.owner = streams, owner
         self._outbox: defaultdict[str, list[Header]] = defaultdict(list)
         self._posted = asyncio.Event()
-        self._awaited: dict[tuple[str, str], tuple[int, asyncio.Future[Reply]]] = {}
+        self._awaited: dict[tuple[str, str], Asked] = {}
 
-    def ask(self, worker: str, job: Job) -> asyncio.Future[Reply]:
+    def ask(self, worker: str, job: Job) -> Asked:
         """Replies to this request's earlier jobs on that worker are dropped from here on."""
-        reply: asyncio.Future[Reply] = asyncio.get_running_loop().create_future()
-        self._awaited[worker, job.request] = job.round, reply
+        asked = self._awaited.get((worker, job.request))
+        if not (asked and asked.round == job.round):
+            asked = Asked(job.round, asyncio.get_running_loop().create_future())
+            self._awaited[worker, job.request] = asked
         self._post(worker, job)
-        return reply
+        return asked
 
     def release(self, worker: str, request: str, traceparent: str) -> None:
         self._awaited.pop((worker, request), None)
@@ -38,20 +51,25 @@ class Exchange:
         self._posted.clear()
         while self._outbox:
             worker = next(iter(self._outbox))
-            await inbox.send(self._streams, worker, self._outbox.pop(worker))
+            await inbox.send(self.streams, worker, self._outbox.pop(worker))
 
     async def receive_forever(self) -> None:
-        mail = inbox.Inbox(self._streams, self.owner)
+        mail = inbox.Inbox(self.streams, self.owner)
         while True:
             for message in await mail.receive(block=True):
                 if isinstance(message, Reply) and message.owner == self.owner:
                     self._deliver(message)
 
     def _deliver(self, reply: Reply) -> None:
-        if awaited := self._awaited.get((reply.worker, reply.request)):
-            round_number, future = awaited
-            if round_number == reply.round and not future.done():
-                future.set_result(reply)
+        asked = self._awaited.get((reply.worker, reply.request))
+        if asked is None or asked.round != reply.round:
+            return
+        if isinstance(reply, Ahead):
+            asked.ahead = reply.tree
+        elif isinstance(reply, Started):
+            asked.has_started = True
+        elif not asked.reply.done():
+            asked.reply.set_result(reply)
 
     def _post(self, worker: str, message: Header) -> None:
         self._outbox[worker].append(message)

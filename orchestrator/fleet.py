@@ -3,8 +3,6 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from opentelemetry.trace import Tracer
-
 from common.drafting.calibration import Calibration
 from common.settings import OrchestratorSettings
 from orchestrator.exchange import Exchange
@@ -15,7 +13,6 @@ from orchestrator.routing import Router
 class Fleet:
     router: Router
     exchange: Exchange
-    tracer: Tracer
     settings: OrchestratorSettings
     # For lookup without a drafter, by kind of request.
     calibrations: defaultdict[tuple[bool, ...], Calibration] = field(

@@ -102,7 +102,7 @@ class Lifecycle:
                 return state
             fingerprint, jumps = self._check_fingerprint(), self._admission.jumps(state)
             watch.started(state)
-            rounds = Rounds(self._fleet, self.ticket.key, state, jumps, fingerprint, watch.span)
+            rounds = Rounds(self._fleet, self.ticket.key, state, jumps, fingerprint, watch)
             held.callback(rounds.close)
             while not state.finish_reason:
                 try:

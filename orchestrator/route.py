@@ -5,52 +5,62 @@ from collections.abc import Callable
 from typing import Any
 
 from common.messages import Job, Miss, Reply
-from orchestrator.exchange import Exchange
+from orchestrator.exchange import Asked, Exchange
 from orchestrator.routing import Worker
 from orchestrator.state import RequestState
 
-_LIVENESS_CHECK_S = 0.5
+_LIVENESS_CHECK_S = 0.25
 
 
 class Route:
     def __init__(self, exchange: Exchange, worker: Worker, key: str, state: RequestState) -> None:
         self.worker = worker
+        self.asked: Asked | None = None  # the last job
+        self.num_held = 0  # the tokens that the worker has been sent
         self._exchange, self._key, self._state = exchange, key, state
-        self._num_held = 0  # the tokens that the worker has been sent
         self._num_held_before = 0
-        self._reply: asyncio.Future[Reply] | None = None
         worker.requests.add(key)
+        worker.prefixes.add(state.tokens, state.setup.cache_salt)
 
     @property
     def unanswered(self) -> bool:
-        return self._reply is not None and not self._reply.done()
+        return self.asked is not None and not self.asked.reply.done()
 
     def ask(self, make_job: Callable[..., Job], *, again: bool = False) -> None:
         """Sends a job with the tokens that the worker lacks. `again` repeats the last one's."""
         state = self._state
-        base = self._num_held_before if again else self._num_held
+        base = self._num_held_before if again else self.num_held
         context: dict[str, Any] = {
             "request": self._key,
             "owner": self._exchange.owner,
             "base": base,
             "tokens": state.tokens[base:],
             "setup": None if base else state.setup,
+            "bulk": self._key.startswith("batch:"),
         }
-        self._reply = self._exchange.ask(self.worker.member.name, make_job(**context))
-        self._num_held_before, self._num_held = base, len(state.tokens)
+        self.asked = self._exchange.ask(self.worker.member.name, make_job(**context))
+        self._num_held_before, self.num_held = base, len(state.tokens)
 
     async def answer(self, timeout_s: float) -> Reply | None:
         """The last job's reply; None if the time is up or the worker has left."""
-        if self._reply is None:
+        if self.asked is None:
             return None
         clock = asyncio.get_running_loop().time
-        deadline = clock() + timeout_s
-        while self.unanswered and self.worker.alive and (left_s := deadline - clock()) > 0:
-            await asyncio.wait([self._reply], timeout=min(left_s, _LIVENESS_CHECK_S))
-        if self.unanswered:
+        started = clock()
+        while (
+            self.unanswered and self.worker.alive and (left_s := started + timeout_s - clock()) > 0
+        ):
+            await asyncio.wait([self.asked.reply], timeout=min(left_s, _LIVENESS_CHECK_S))
+        if reply := self.collect():
+            self.worker.record_hop(clock() - started - reply.held_s)
+        return reply
+
+    def collect(self) -> Reply | None:
+        """The last job's reply, if it has come."""
+        if self.asked is None or self.unanswered:
             return None
-        if isinstance(reply := self._reply.result(), Miss):
-            self._num_held = self._num_held_before = 0
+        if isinstance(reply := self.asked.reply.result(), Miss):
+            self.num_held = self._num_held_before = 0
         return reply
 
     def close(self, traceparent: str) -> None:

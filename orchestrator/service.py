@@ -43,7 +43,7 @@ class Orchestrator:
         self._admission = admission = Admission(card, settings)
         self._leases = Leases(streams, self.name, settings.orchestrator.lease_s)
         self._fleet = Fleet(
-            Router(card.identity), Exchange(streams, self.name), tracer, settings.orchestrator
+            Router(card.identity), Exchange(streams, self.name), settings.orchestrator
         )
         self.observer = Observer(self.name, admission.model_name, settings, streams, tracer)
         shared = Shared(self._fleet, admission, self._leases, self.observer)

@@ -28,16 +28,20 @@ class Context:
     def lookup(self) -> Lookup | None:
         if self.setup.lookup:
             self._lookup = self._lookup or Lookup()
-            self._lookup.extend(self.tokens[self._lookup.num_tokens :])
+            self._lookup.follow(self.tokens)
         return self._lookup
 
-    def commit(self, base: int, tokens: list[int], vocab_size: int) -> None:
+    def commit(
+        self, base: int, tokens: list[int], vocab_size: int, *, keep_tree: bool = False
+    ) -> bool:
+        """Returns whether the tree below `tokens` was kept, which takes KV for all of them."""
         num_old, old_end = len(self.tokens), self.tokens[base:]
         if tokens[: len(old_end)] != old_end:  # no longer the text that these have followed
             self.grammar = self._lookup = None
         self.tokens[base:] = tokens
-        # The target may have tokens that a drafter lacks. Any stand-in only costs a guess.
-        self.sequence.commit(base, [token if token < vocab_size else 0 for token in tokens])
+        if not (is_kept := keep_tree and self.sequence.reroot(tokens)):
+            # The target may have tokens that a drafter lacks. Any stand-in only costs a guess.
+            self.sequence.commit(base, [token if token < vocab_size else 0 for token in tokens])
         if not self.grammar and self.start:
             self.grammar = self.start.result().detached()
             num_old = self.setup.num_prompt_tokens
@@ -45,6 +49,7 @@ class Context:
             # One at a time, because a state keeps those after it alive.
             for token in self.tokens[num_old:]:
                 self.grammar = self.grammar.after(token)
+        return is_kept
 
     def rows(self, paths: list[list[int]]) -> Rows:
         rows = Rows(self.tokens, self.setup.num_prompt_tokens, paths)

@@ -2,15 +2,17 @@
 
 from collections import defaultdict
 from dataclasses import replace
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from common.drafting.calibration import Calibration, Guess
 from common.drafting.growth import Growth
-from common.messages import Drafted, DraftJob, Job
+from common.drafting.limits import TreeLimits
+from common.messages import Ahead, Drafted, DraftJob, Job, Reply
 from common.sampling import Draws
-from common.tree import ROOT, TokenTree
+from common.tree import MAX_NODES, ROOT
 from workers import rejection
 from workers.context import Context
 from workers.engine.engine import Engine
@@ -18,78 +20,136 @@ from workers.role import Task, reply_to
 from workers.sampling import process, score
 
 MAX_CHILDREN = 3
+# Drafting ahead costs the request no time, so it takes any node with a chance of being of use.
+_AHEAD_PRICES = (0.01,) * 96
+
+Path = tuple[int, ...]  # the tokens from the root to a node
 
 
 class Drafter:
+    requests_return_soon: ClassVar[bool] = False
+
     def __init__(self, name: str, engine: Engine) -> None:
         self._name, self._engine = name, engine
         self._calibrations: defaultdict[tuple[bool, ...], Calibration] = defaultdict(Calibration)
 
-    def begin(self, job: Job, context: Context, previous: Task | None) -> Task | Drafted:
+    def begin(self, job: Job, context: Context, previous: Task | None) -> Task:
         if not isinstance(job, DraftJob):
             raise ValueError("a drafter takes only draft jobs")
+        setup, vocab_size = context.setup, self._engine.vocab_size
+        known: dict[Path, list[Guess]] = {}
         if isinstance(previous, _Drafting) and job.base == len(context.tokens):
             previous.growth.learn(job.tokens)
-        context.commit(job.base, job.tokens, self._engine.vocab_size)
+            # A draw is made for one round, and is of no use in another.
+            known = {} if setup.sampling.rejects else previous.known_after(job.tokens)
+        if not context.commit(job.base, job.tokens, vocab_size, keep_tree=() in known):
+            known = {}
         # Every node may be run, and so needs a position.
-        depth = min(job.limits.max_depth, self._engine.max_context - len(context.tokens))
-        if depth < 1:
-            context.sequence.evict()
-            return Drafted(**reply_to(job, self._name), tree=TokenTree())
-        setup = context.setup
-        limits = replace(job.limits, max_depth=depth)
-        growth = Growth(
-            limits, setup, self._calibrations[setup.kind], context.grammar, context.lookup
-        )
-        return _Drafting(self._name, job, context, growth, self._engine.vocab_size)
+        room = max(0, self._engine.max_context - len(context.tokens))
+        limits = replace(job.limits, max_depth=min(job.limits.max_depth, room))
+        calibration = self._calibrations[setup.kind]
+        growth = Growth(limits, setup, calibration, context.grammar, context.lookup)
+        return _Drafting(self._name, job, context, growth, known, vocab_size, room)
 
 
 class _Drafting:
     def __init__(
-        self, worker: str, job: DraftJob, context: Context, growth: Growth, vocab_size: int
+        self,
+        worker: str,
+        job: DraftJob,
+        context: Context,
+        growth: Growth,
+        known: dict[Path, list[Guess]],
+        vocab_size: int,
+        room: int,
     ) -> None:
         self.growth = growth
-        self._worker, self._job, self._context, self._vocab_size = worker, job, context, vocab_size
-        # From a candidate to its node in the sequence's tree, which holds only those that are run.
-        self._run_as = {ROOT: ROOT}
-        self._running = [ROOT]
-        self._guesses: dict[int, list[Guess]] = {}
-        self._draws: dict[int, Draws] = {}
+        self._worker, self._job, self._context = worker, job, context
+        self._vocab_size, self._room = vocab_size, room
+        self._known = known  # the guesses at each node that has been run
+        self._running: list[Path] = []  # the sequence's tree holds only these and the known
+        self._draws: dict[Path, Draws] = {}
         self._used_draws: list[Draws] = []
-        self._run(growth.ahead(ROOT))
+        self._is_ahead = False
 
-    def advance(self, logits: Tensor) -> Drafted | None:
-        growth = self.growth
+    def known_after(self, tokens: list[int]) -> dict[Path, list[Guess]]:
+        start, size = tuple(tokens), len(tokens)
+        return {path[size:]: own for path, own in self._known.items() if path[:size] == start}
+
+    def start(self) -> Reply | None:
+        if not self.growth.limits.max_depth:
+            self._context.sequence.evict()
+            return self.without_room()
+        if () in self._known:
+            return self._go_on()
+        self._running = [()]
+        self._run(self.growth.ahead(ROOT))
+        return None
+
+    def advance(self, logits: Tensor) -> Reply | None:
         self._guess(logits)
         self._running = []
-        while known := [node for node in growth.frontier() if node in self._guesses]:
-            growth.extend(known[0], self._guesses[known[0]])
-            if known[0] in self._draws:
-                self._used_draws.append(self._draws[known[0]])
-        if nodes := growth.next_step():
-            for node in (growth.ahead(nodes[0]), *nodes[1:]):
-                self._run(node)
-        return None if self._running else self._reply()
+        if not self._is_ahead:
+            return self._go_on()
+        self._use_known()
+        return Ahead(**reply_to(self._job, self._worker), tree=self.growth.tree())
 
     def without_room(self) -> Drafted:
-        return self._reply()
+        first = self._known.get((), [])[:1]
+        return Drafted(
+            **reply_to(self._job, self._worker),
+            tree=self.growth.tree(),
+            draws=self._used_draws,
+            first_guess=first[0].token if first else None,
+        )
+
+    def look_ahead(self) -> bool:
+        """Goes on with the likeliest paths, one of which may hold the next root."""
+        if not self._is_ahead:
+            self._is_ahead, limits = True, self.growth.limits
+            depth = min(self._room, 3 * limits.max_depth + 1)
+            self.growth.limits = TreeLimits(_AHEAD_PRICES, depth, 0.01, limits.step_nodes)
+            self._use_known()
+        return bool(self._running) or self._plan_step()
+
+    def _go_on(self) -> Drafted | None:
+        self._use_known()
+        if self._plan_step():
+            return None
+        # Lookup may know more than another step would pay for. Drafting ahead takes that step.
+        if not (self._job.ahead or self._context.setup.sampling.rejects):
+            self.growth.extend_by_lookup()
+        return self.without_room()
+
+    def _use_known(self) -> None:
+        growth = self.growth
+        while nodes := [node for node in growth.frontier() if growth.spell(node) in self._known]:
+            # An extended node keeps its row under `rejection`, so there each is a decision.
+            for node in nodes[: 1 if self._draws else None]:
+                growth.extend(node, self._known[growth.spell(node)])
+                if draws := self._draws.get(growth.spell(node)):
+                    self._used_draws.append(draws)
+
+    def _plan_step(self) -> bool:
+        if nodes := self.growth.next_step():
+            for node in (self.growth.ahead(nodes[0]), *nodes[1:]):
+                self._run(node)
+        return bool(self._running)
 
     def _run(self, end: int) -> None:
-        candidates, tree = self.growth.candidates, self._context.sequence.tree
-        for node in candidates.path(end):
-            if candidates.tokens[node] >= self._vocab_size:
+        path, tree, node = self.growth.spell(end), self._context.sequence.tree, ROOT
+        for size, token in enumerate(path, 1):
+            if token >= self._vocab_size or (num_nodes := len(tree)) == MAX_NODES:
                 return
-            if node not in self._run_as:
-                parent = self._run_as[candidates.parents[node]]
-                self._run_as[node] = tree.add(parent, candidates.tokens[node])
-                self._running.append(node)
+            if (node := tree.add(node, token)) == num_nodes:
+                self._running.append(path[:size])
 
     def _guess(self, logits: Tensor) -> None:
         sampling = self._context.setup.sampling
-        rows = self._context.rows([self.growth.candidates.spell(node) for node in self._running])
+        rows = self._context.rows([list(path) for path in self._running])
         processed = process(logits, rows, sampling)
         if sampling.rejects:
-            salt = f"{len(rows.context)} {len(self._guesses)}"
+            salt = f"{len(rows.context)} {len(self._known)}"
             draws = rejection.draw(processed, rows, sampling, MAX_CHILDREN, salt)
             self._draws.update(zip(self._running, draws, strict=True))
             ranked = [_drawn_with_chances(node) for node in draws]
@@ -99,16 +159,12 @@ class _Drafting:
             top = scores.softmax(1).topk(min(MAX_CHILDREN, scores.shape[1]))
             both = zip(top.indices.tolist(), top.values.tolist(), strict=True)
             ranked = [list(zip(tokens, chances, strict=True)) for tokens, chances in both]
-        for node, pairs in zip(self._running, ranked, strict=True):
-            self._guesses[node] = [
+        for path, pairs in zip(self._running, ranked, strict=True):
+            self._known[path] = [
                 Guess(token, rank, confidence)
                 for rank, (token, confidence) in enumerate(pairs)
                 if confidence > 0  # neither barred nor NaN
             ]
-
-    def _reply(self) -> Drafted:
-        header = reply_to(self._job, self._worker)
-        return Drafted(**header, tree=self.growth.tree(), draws=self._used_draws)
 
 
 def _drawn_with_chances(draws: Draws) -> list[tuple[int, float]]:

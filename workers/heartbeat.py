@@ -12,16 +12,21 @@ from common.streams import TRANSIENT, connect
 
 
 @contextmanager
-def heartbeat(settings: Settings, describe: Callable[[], Member]) -> Iterator[None]:
+def heartbeat(
+    settings: Settings, describe: Callable[[], Member], is_stuck: Callable[[], bool]
+) -> Iterator[None]:
+    """A worker that is stuck falls silent, and so loses its requests to others."""
+    was_stopped = False
     stopped, period_s = threading.Event(), min(HEARTBEAT_S, settings.member_ttl_s / 6)
 
     async def beat() -> None:
         async with connect(settings) as streams:
             registry = Registry(streams)
             while not stopped.is_set():
-                await registry.announce(describe(), settings.member_ttl_s)
+                if not is_stuck():
+                    await registry.announce(describe(), settings.member_ttl_s)
                 stopped.wait(period_s)  # this thread's loop has nothing else to do
-            await registry.leave(describe().name)
+            await registry.leave(describe().name, was_stopped=was_stopped)
 
     def run() -> None:
         while not stopped.is_set():
@@ -34,6 +39,9 @@ def heartbeat(settings: Settings, describe: Callable[[], Member]) -> Iterator[No
     thread.start()
     try:
         yield
+    except BaseException as ending:
+        was_stopped = not isinstance(ending, Exception)  # by a signal, and not by a fault
+        raise
     finally:
         stopped.set()
         thread.join(2 * HEARTBEAT_S)

@@ -1,6 +1,6 @@
 """What the scheduler needs from a draft or target role."""
 
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
@@ -11,15 +11,24 @@ from workers.context import Context
 class Task(Protocol):
     """One job in progress. It asks for rows by adding nodes to its sequence's tree."""
 
+    def start(self) -> Reply | None:
+        """Replies if it needs no pass."""
+
     def advance(self, logits: Tensor) -> Reply | None:
         """Takes the rows that it asked for, and replies or asks for more."""
 
     def without_room(self) -> Reply | None:
         """The reply to give when there is no KV for it, or None to wait for some."""
 
+    def look_ahead(self) -> bool:
+        """After its reply: whether it has asked for more rows, which nobody waits for."""
+
 
 class Role(Protocol):
-    def begin(self, job: Job, context: Context, previous: Task | None) -> Task | Reply:
+    # Whether a request that was just answered is back so soon that a prompt should wait for it.
+    requests_return_soon: ClassVar[bool]
+
+    def begin(self, job: Job, context: Context, previous: Task | None) -> Task:
         """Commits the job's tokens to `context`. Raises ValueError for a job it cannot do."""
 
 

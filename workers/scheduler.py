@@ -1,7 +1,7 @@
 """Keeps a worker's requests, and puts whatever is waiting into one pass."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
@@ -9,38 +9,43 @@ import structlog
 
 from common.errors import FatalError, first_line
 from common.grammar.state import GrammarSpec, GrammarState
-from common.messages import Failed, Header, Job, Miss, Release, Reply
+from common.messages import Failed, Header, Job, Miss, Release, Reply, Started
+from common.telemetry import trace_id_in
+from common.tree import TokenTree
 from workers.context import Context
 from workers.engine.batch import Chunk
-from workers.engine.engine import Engine
-from workers.engine.pages import pages_for
+from workers.engine.engine import Engine, is_out_of_memory
 from workers.engine.sequence import Sequence
-from workers.role import Role, Task, reply_to
+from workers.meter import Meter
+from workers.role import Role, reply_to
+from workers.session import Session, make_room
 
 # A request with no job for this long loses its KV to any other that needs it...
 STALE_S = 10.0
-# ...and after this long its owner is taken for dead.
+# ...and after this long it is forgotten, in case Redis lost its release.
 FORGOTTEN_S = 600.0
+# A request that was answered this recently will be back.
+RUNNING_S = 0.9
 # A round's few new tokens are no prefill, and never wait for one.
 _MAX_ROUND_TOKENS = 32
+# Beside running requests, a prompt's chunk may take as long as this many plain passes.
+_PREFILL_PASSES = 4.0
 _GRAMMAR_POLL_S = 0.005
 # A broken device would look like an idle worker, and so attract every new request.
 _MAX_FAILED_PASSES = 5
+_ANY_ROWS = 2**20
+
+Key = tuple[str, str]  # the owner and the request
+Plan = list[tuple[Session, Chunk]]
 
 log = structlog.get_logger()
 
 
-@dataclass
-class _Session:
-    context: Context
-    touched_at: float
-    job: Job | None = None  # the one in progress
-    task: Task | None = None  # the latest
-    has_begun: bool = False  # `task` is that of `job`
-
-    @property
-    def sequence(self) -> Sequence:
-        return self.context.sequence
+@dataclass(frozen=True)
+class Pass:
+    parts: list[tuple[Job, int, bool]]  # each job, its rows, and whether they are a prefill
+    started_ns: int
+    ended_ns: int
 
 
 class Scheduler:
@@ -49,146 +54,246 @@ class Scheduler:
         name: str,
         engine: Engine,
         role: Role,
+        meter: Meter,
         compile_grammar: Callable[[GrammarSpec], GrammarState],
         prefill_chunk: int,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._name, self._engine, self._role = name, engine, role
+        self.last_pass: Pass | None = None  # that of the latest step
+        self._name, self._engine, self._role, self._meter = name, engine, role, meter
         self._compile_grammar, self._compilers = compile_grammar, ThreadPoolExecutor(2)
-        self._prefill_chunk = prefill_chunk
+        self._prefill_chunk, self._max_rows = prefill_chunk, _ANY_ROWS
         self._clock = clock
-        self._sessions: dict[tuple[str, str], _Session] = {}  # oldest first
+        self._sessions: dict[Key, Session] = {}  # oldest first
+        self._suspects: dict[Key, Job] = {}  # jobs that are to run alone, in turn
+        self._alone: Key | None = None  # the one whose turn it is
         self._replies: list[Reply] = []
         self._num_failed_passes = 0
 
     def __len__(self) -> int:
         return len(self._sessions)
 
+    @property
+    def owners(self) -> set[str]:
+        return {owner for owner, _ in [*self._sessions, *self._suspects]}
+
     def receive(self, message: Header) -> None:
         key = (message.owner, message.request)
         if isinstance(message, Release):
             self._forget(key)
+        elif isinstance(message, Job) and message.alone:
+            self._suspects[key] = message
         elif isinstance(message, Job):
             self._accept(key, message)
 
+    def tidy(self, dead_owners: Container[str]) -> None:
+        for key in [*self._sessions, *self._suspects]:
+            own = self._sessions.get(key)
+            is_old = own and not own.is_waiting and self._clock() - own.touched_at > FORGOTTEN_S
+            if is_old or key[0] in dead_owners:
+                self._forget(key)
+
     def step(self) -> bool:
         """Runs one pass, if any job can go on. Returns whether another may follow at once."""
-        for key, session in list(self._sessions.items()):
-            if session.job is None and self._clock() - session.touched_at > FORGOTTEN_S:
-                self._forget(key)
-            elif session.job and not session.has_begun and session.context.is_ready:
-                self._begin(session, session.job)
-        if not (plan := self._plan()):
-            return self._wait_for_grammars()
-        try:
-            outputs = self._engine.run([chunk for _, chunk in plan])
-        except Exception as error:
-            self._num_failed_passes += 1
-            if self._num_failed_passes == _MAX_FAILED_PASSES:
-                raise FatalError(f"every pass fails: {first_line(error)}") from error
-            log.exception("a pass failed")
-            for session, _ in plan:
-                self._fail(session, error)
+        self.last_pass, started = None, time.perf_counter()
+        if self._announce_suspect():
             return True
-        self._num_failed_passes = 0
-        for (session, _), logits in zip(plan, outputs, strict=True):
-            try:
-                if session.task and len(logits) and (reply := session.task.advance(logits)):
-                    self._finish(session, reply)
-            except Exception as error:
-                self._fail(session, error)
-        return any(session.job for session in self._sessions.values())
+        # Bulk requests come after all others, for rows and for KV.
+        sessions = sorted(self._sessions.values(), key=lambda session: session.latest.bulk)
+        if alone := self._alone and self._sessions.get(self._alone):
+            sessions.insert(0, sessions.pop(sessions.index(alone)))
+        allowed = sessions[:1] if alone else sessions
+        for session in allowed:
+            if session.is_waiting and not session.has_begun and session.context.is_ready:
+                self._begin(session)
+        if plan := self._plan(allowed, sessions) or self._plan_ahead(allowed):
+            self._run(plan, started)
+            return bool(self._suspects) or any(s.is_waiting or s.latest.ahead for s in sessions)
+        return self._wait_for_grammars(allowed) or bool(alone and not alone.is_waiting)
 
     def take_replies(self) -> list[Reply]:
         replies, self._replies = self._replies, []
         return replies
 
-    def _accept(self, key: tuple[str, str], job: Job) -> None:
+    def _announce_suspect(self) -> bool:
+        """Its owner has to hear of it first, since the worker may not outlive it."""
+        if self._alone:
+            if job := self._suspects.pop(self._alone, None):
+                self._accept(self._alone, job)
+            if (own := self._sessions.get(self._alone)) and own.is_waiting:
+                return False
+        self._alone = next(iter(self._suspects), None)
+        if self._alone:
+            self._replies.append(Started(**reply_to(self._suspects[self._alone], self._name)))
+        return self._alone is not None
+
+    def _accept(self, key: Key, job: Job) -> None:
         session = self._sessions.get(key)
         if session is None and job.setup and not job.base:
             grammar = job.setup.grammar
             start = self._compilers.submit(self._compile_grammar, grammar) if grammar else None
             context = Context(job.setup, Sequence(self._engine.cache, job.setup.cache_salt), start)
-            session = self._sessions[key] = _Session(context, self._clock())
+            self._sessions[key] = Session(context, self._clock(), job)
+            return
+        if session and session.is_waiting:
+            old = session.latest
+            if old.round == job.round:
+                return
+            if not session.has_begun and job.base == old.base + len(old.tokens):
+                job = job.model_copy(update={"base": old.base, "tokens": old.tokens + job.tokens})
         if session is None or job.base > len(session.context.tokens):
             self._replies.append(Miss(**reply_to(job, self._name)))
-        elif not (session.job and session.job.round == job.round):  # not a repeat of it
-            session.job, session.has_begun = job, False
+            return
+        session.latest, session.touched_at, session.busy_s = job, self._clock(), 0.0
+        session.is_waiting, session.has_begun = True, False
 
-    def _begin(self, session: _Session, job: Job) -> None:
+    def _begin(self, session: Session) -> None:
+        job = session.latest
         try:
             if job.base + len(job.tokens) == 0:
                 raise ValueError("the context is empty")
-            outcome = self._role.begin(job, session.context, session.task)
+            session.task, session.has_begun = (
+                self._role.begin(job, session.context, session.task),
+                True,
+            )
+            self._answer(session, session.task.start())
         except Exception as error:
             self._fail(session, error)
-            return
-        session.task = None if isinstance(outcome, Reply) else outcome
-        session.has_begun = True
-        if isinstance(outcome, Reply):
-            self._finish(session, outcome)
 
-    def _wait_for_grammars(self) -> bool:
+    def _wait_for_grammars(self, sessions: list[Session]) -> bool:
         """Briefly, because nothing in the inbox would tell us that one is compiled."""
-        waiting = [s.context for s in self._sessions.values() if s.job and not s.has_begun]
+        waiting = [s.context for s in sessions if s.is_waiting and not s.has_begun]
         if starts := [context.start for context in waiting if context.start]:
             wait(starts, _GRAMMAR_POLL_S, FIRST_COMPLETED)
         return bool(starts)
 
-    def _plan(self) -> list[tuple[_Session, Chunk]]:
-        plan = []
+    def _plan(self, allowed: list[Session], everyone: list[Session]) -> Plan:
+        waiting = [session for session in allowed if session.running]
+        for session in waiting:
+            session.sequence.borrow()
+        num_rounds = sum(not self._is_prefill(session) for session in waiting)
         prefill_rows = self._prefill_chunk
-        sessions = list(self._sessions.values())
-        for age, session in enumerate(sessions):
-            if session.job is None or session.task is None or not session.has_begun:
+        if num_rounds < len(waiting):
+            now = self._clock()
+            some_away = any(not s.is_waiting and now - s.touched_at < RUNNING_S for s in allowed)
+            if some_away and not num_rounds and self._role.requests_return_soon:
+                return []  # a prompt rides on the passes of running requests, which never queue
+            if num_rounds:
+                gentle = self._meter.costs.rows_within(_PREFILL_PASSES, prefill_rows)
+                prefill_rows = min(prefill_rows, max(gentle, num_rounds))
+
+        plan: Plan = []
+        num_rows = 0
+        for session in waiting:
+            is_prefill = self._is_prefill(session)
+            if (is_prefill and not prefill_rows) or not self._find_room(session, everyone):
                 continue
-            num_tokens = session.sequence.num_uncached
-            is_prefill = num_tokens > min(_MAX_ROUND_TOKENS, self._prefill_chunk)
-            if is_prefill and not prefill_rows:
-                continue
-            if not self._make_room(session, sessions[:age], sessions[age + 1 :]):
-                if reply := session.task.without_room():
-                    self._finish(session, reply)
-                continue
-            if is_prefill:
-                num_tokens = min(num_tokens, prefill_rows)
-                prefill_rows -= num_tokens
-            plan.append((session, Chunk(session.sequence, num_tokens)))
+            num_tokens = min(session.sequence.num_uncached, self._max_rows)
+            chunk = Chunk(
+                session.sequence, min(num_tokens, prefill_rows) if is_prefill else num_tokens
+            )
+            if plan and num_rows + chunk.num_rows > self._max_rows:
+                break
+            prefill_rows -= chunk.num_tokens * is_prefill
+            num_rows += chunk.num_rows
+            plan.append((session, chunk))
         return plan
 
-    def _make_room(self, session: _Session, older: list[_Session], younger: list[_Session]) -> bool:
-        """Takes KV only from younger or stale requests, so that the oldest always finishes."""
-        sequence = session.sequence
-        if sequence.reserve(len(sequence.tree)):
+    def _plan_ahead(self, sessions: list[Session]) -> Plan:
+        """Work that nobody waits for takes only KV that is free."""
+        return [
+            (session, Chunk(session.sequence, 0))
+            for session in sessions
+            if session.latest.ahead
+            and not session.is_waiting
+            and not session.sequence.num_uncached
+            and session.task
+            and session.task.look_ahead()
+            and session.sequence.reserve(len(session.sequence.tree))
+        ]
+
+    def _is_prefill(self, session: Session) -> bool:
+        return session.sequence.num_uncached > min(_MAX_ROUND_TOKENS, self._prefill_chunk)
+
+    def _find_room(self, session: Session, everyone: list[Session]) -> bool:
+        """Takes KV only from later or stale requests, so that the first always finishes."""
+        if not (task := session.running):
+            return False  # it has just given way to another
+        if session.sequence.reserve(len(session.sequence.tree)):
             return True
-        stale = [s for s in older if s.job is None and self._clock() - s.touched_at > STALE_S]
-        victims = [victim for victim in [*stale, *reversed(younger)] if victim.sequence.pages]
-        within_reach = len(sequence.pages) + self._engine.cache.pages.num_free
-        within_reach += sum(len(victim.sequence.pages) for victim in victims)
-        if within_reach < pages_for(len(sequence.tokens) + len(sequence.tree)):
-            return False
-        while not sequence.reserve(len(sequence.tree)):
-            victim = victims.pop(0)
-            victim.sequence.evict()
-            if (
-                victim.job
-                and victim.has_begun
-                and victim.task
-                and (reply := victim.task.without_room())
-            ):
-                self._finish(victim, reply)
-        return True
+        place, now = everyone.index(session), self._clock()
+        stale = [s for s in everyone[:place] if not s.is_waiting and now - s.touched_at > STALE_S]
+        victims = stale + everyone[:place:-1]
+        if (evicted := make_room(session.sequence, victims, self._engine.cache.pages)) is None:
+            self._answer(session, task.without_room())
+        for victim in evicted or ():
+            if victim.running:
+                self._answer(victim, victim.running.without_room())
+        return evicted is not None
 
-    def _finish(self, session: _Session, reply: Reply) -> None:
-        session.job, session.touched_at = None, self._clock()
-        self._replies.append(reply)
+    def _run(self, plan: Plan, started: float) -> None:
+        num_rows = sum(chunk.num_rows for _, chunk in plan)
+        parts = [
+            (s.latest, chunk.num_rows, self._is_prefill(s)) for s, chunk in plan if s.is_waiting
+        ]
+        started_ns = time.time_ns()
+        try:
+            outputs = self._engine.run([chunk for _, chunk in plan])
+        except Exception as error:
+            self._shrink(plan, num_rows, error)
+            return
+        self.last_pass = Pass(parts, started_ns, time.time_ns()) if parts else None
+        self._num_failed_passes = 0
+        self._max_rows = min(_ANY_ROWS, self._max_rows + 1 + self._max_rows // 16)
+        replies: list[tuple[Session, Reply | None]] = []
+        for (session, _), logits in zip(plan, outputs, strict=True):
+            try:
+                if session.task and len(logits):
+                    replies.append((session, session.task.advance(logits)))
+            except Exception as error:
+                self._fail(session, error)
+        seconds = time.perf_counter() - started
+        self._meter.record(num_rows, seconds)
+        for session, _ in plan:
+            session.busy_s += seconds
+        for session, reply in replies:
+            self._answer(session, reply)
 
-    def _fail(self, session: _Session, error: Exception) -> None:
+    def _shrink(self, plan: Plan, num_rows: int, error: Exception) -> None:
+        """Halves the batch until it fits the memory, or the request at fault is alone in it."""
+        session, chunk = plan[0]
+        lacks_memory = is_out_of_memory(error)
+        if len(plan) > 1 or (lacks_memory and num_rows > 1 and session.running):
+            log.warning("a pass failed; trying fewer rows", rows=num_rows, cause=first_line(error))
+            self._max_rows = max(1, num_rows // 2)
+            if len(plan) == 1 and chunk.num_tokens <= 1 and session.running:
+                self._answer(session, session.running.without_room())
+                session.sequence.tree, session.sequence.num_cached_nodes = TokenTree(), 0
+            return
+        self._num_failed_passes += 1
+        if self._num_failed_passes == _MAX_FAILED_PASSES:
+            raise FatalError(f"every pass fails: {first_line(error)}") from error
+        log.error("a pass failed", exc_info=error)
+        self._fail(session, error)
+
+    def _answer(self, session: Session, reply: Reply | None) -> None:
+        if reply and session.is_waiting:
+            now = self._clock()
+            times = {"held_s": now - session.touched_at, "busy_s": session.busy_s}
+            reply = reply.model_copy(update=times)
+            session.is_waiting, session.touched_at = False, now
+        if reply:
+            self._replies.append(reply)
+
+    def _fail(self, session: Session, error: Exception) -> None:
         session.sequence.evict()
-        if job := session.job:
-            log.warning("a job failed", request=job.request, cause=first_line(error))
-            self._finish(session, Failed(**reply_to(job, self._name), reason=first_line(error)))
+        session.task, job, reason = None, session.latest, first_line(error)
+        log.warning(
+            "a job failed", request=job.request, trace=trace_id_in(job.traceparent), cause=reason
+        )
+        self._answer(session, Failed(**reply_to(job, self._name), reason=reason))
 
-    def _forget(self, key: tuple[str, str]) -> None:
+    def _forget(self, key: Key) -> None:
+        self._suspects.pop(key, None)
         if session := self._sessions.pop(key, None):
             session.sequence.evict()

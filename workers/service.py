@@ -9,21 +9,27 @@ from opentelemetry.trace import Tracer
 
 from common import inbox
 from common.grammar.compiler import GrammarCompiler
-from common.messages import Reply
+from common.messages import Ahead, Reply, Started
 from common.model_card import ModelCard, load_card
 from common.registry import HEARTBEAT_S, Member, Registry, check_drafter, check_fit, new_name
 from common.settings import Settings, WorkerSettings
-from common.streams import connect, persist
+from common.streams import Streams, connect, persist
 from workers.draft import Drafter
 from workers.engine.engine import Engine
 from workers.engine.loading import load_engine
 from workers.engine.pages import PAGE_SIZE
 from workers.heartbeat import heartbeat
+from workers.meter import probe_costs
+from workers.observer import Observer
 from workers.scheduler import Scheduler
-from workers.spans import JobSpans
 from workers.target import Target
 
 WorkerRole = Literal["draft", "target"]
+
+# A pass is stuck after this many times `member_ttl_s`, and this many of the longest expected.
+_STUCK_TTLS, _STUCK_PASSES = 3, 10
+# After Redis has restarted, an owner that is alive says so within this time.
+_OWNER_GRACE_S = 3.0
 
 log = structlog.get_logger()
 
@@ -45,13 +51,19 @@ class Worker:
     ) -> None:
         self.name = new_name(role)
         self._role, self._settings, self._card, self._engine = role, settings, card, engine
+        self._placement, self._meter = engine.placement, probe_costs(engine)
+        self._prefill_chunk: int = getattr(settings, role).prefill_chunk
         self._scheduler = Scheduler(
             self.name,
             engine,
             Drafter(self.name, engine) if role == "draft" else Target(self.name, engine),
+            self._meter,
             GrammarCompiler(card.tokenizer, card.vocab_size, card.eos_tokens).start,
-            getattr(settings, role).prefill_chunk,
+            self._prefill_chunk,
         )
+        self.observer = Observer(role, self.name, settings, self.describe)
+        self._turned_at = time.monotonic()  # when the serving loop last came round
+        self._missing_since: dict[str, float] = {}  # owners of our requests
 
     def describe(self) -> Member:
         engine = self._engine
@@ -60,36 +72,61 @@ class Worker:
             role=self._role,
             model=self._card.identity,
             load=len(self._scheduler),
+            metrics_url=self.observer.monitor.url,
             fingerprint=engine.fingerprint,
             device=str(engine.device),
             kernel=engine.kernel,
             max_context=engine.max_context,
             kv_tokens=engine.cache.capacity,
             free_kv_tokens=engine.cache.pages.num_free * PAGE_SIZE,
-            tree_rows=self._settings.target.tree_rows or 8,
+            prefix_tokens=engine.cache.pages.max_idle * PAGE_SIZE,
+            placement=self._placement,
+            costs=self._meter.costs,
+            tree_rows=self._settings.target.tree_rows or 0,
         )
 
     async def serve(self, tracer: Tracer) -> None:
         """Passes block the event loop. It has nothing else to do, and a thread would cost time."""
-        spans = JobSpans(tracer, self._role, self.name)
         async with connect(self._settings) as streams:
             registry, mail = Registry(streams), inbox.Inbox(streams, self.name)
             check_fit(me := self.describe(), await persist(registry.members))
             log.info("ready", name=me.name, kernel=me.kernel, max_context=me.max_context)
-            with heartbeat(self._settings, self.describe):
-                busy, checked_at = False, time.monotonic()
+            self._turned_at = checked_at = time.monotonic()
+            with (
+                self.observer.running(tracer),
+                heartbeat(self._settings, self.describe, self._is_stuck),
+            ):
+                busy = False
                 while True:
                     for message in await mail.receive(block=not busy):
-                        spans.received(message)
+                        self.observer.received(message)
                         self._scheduler.receive(message)
+                    self._turned_at = time.monotonic()
                     busy = self._scheduler.step()
-                    by_owner: defaultdict[str, list[Reply]] = defaultdict(list)
-                    for reply in self._scheduler.take_replies():
-                        spans.replied(reply)
-                        by_owner[reply.owner].append(reply)
-                    for owner, replies in by_owner.items():
-                        await inbox.send(streams, owner, replies)
-                    if self._role == "draft" and time.monotonic() - checked_at > HEARTBEAT_S:
-                        # A drafter may have started before anyone who knows the target.
-                        check_fit(me, await persist(registry.members))
+                    await self._reply(streams)
+                    if self._turned_at - checked_at > HEARTBEAT_S:
+                        self._look_around(me, await persist(registry.members))
                         checked_at = time.monotonic()
+
+    async def _reply(self, streams: Streams) -> None:
+        if done := self._scheduler.last_pass:
+            self.observer.passed(done.parts, done.started_ns, done.ended_ns)
+        by_owner: defaultdict[str, list[Reply]] = defaultdict(list)
+        for reply in self._scheduler.take_replies():
+            if not isinstance(reply, Ahead | Started):
+                self.observer.replied(reply)
+            by_owner[reply.owner].append(reply)
+        for owner, replies in by_owner.items():
+            await inbox.send(streams, owner, replies)
+
+    def _look_around(self, me: Member, members: list[Member]) -> None:
+        if self._role == "draft":
+            check_fit(me, members)  # it may have started before anyone who knows the target
+        now, missing = time.monotonic(), self._scheduler.owners - {m.name for m in members}
+        since = self._missing_since = {own: self._missing_since.get(own, now) for own in missing}
+        self._scheduler.tidy({owner for owner in since if now - since[owner] > _OWNER_GRACE_S})
+
+    def _is_stuck(self) -> bool:
+        longest_s = self._meter.costs(self._prefill_chunk + len(self._scheduler))
+        patience_s = _STUCK_TTLS * self._settings.member_ttl_s + _STUCK_PASSES * longest_s
+        return time.monotonic() - self._turned_at > patience_s

@@ -1,6 +1,7 @@
 """The target role: scores a whole tree in one pass and verifies it."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 from torch import Tensor
 
@@ -14,6 +15,8 @@ from workers.verification import verify
 
 @dataclass(frozen=True)
 class Target:
+    requests_return_soon: ClassVar[bool] = True
+
     name: str
     engine: Engine
 
@@ -38,11 +41,20 @@ class _Verification:
     job: VerifyJob
     context: Context
 
+    def start(self) -> None:
+        return None
+
     def advance(self, logits: Tensor) -> Verified:
         tree = self.context.sequence.tree
         rows = self.context.rows([tree.spell(node) for node in range(ROOT, len(tree))])
         verdict = verify(tree, logits, rows, self.context.setup.sampling, self.job.draws)
-        return Verified(**reply_to(self.job, self.worker), **vars(verdict))
+        num_cached = self.context.sequence.num_borrowed
+        return Verified(
+            **reply_to(self.job, self.worker), **vars(verdict), cached_tokens=num_cached
+        )
 
     def without_room(self) -> None:
         return None
+
+    def look_ahead(self) -> bool:
+        return False

@@ -5,14 +5,11 @@ from dataclasses import replace
 
 from common.drafting.calibration import Calibration, Guess
 from common.drafting.limits import TreeLimits
-from common.drafting.lookup import Lookup
+from common.drafting.lookup import MATCHES, Lookup
 from common.grammar.state import GrammarState
 from common.request_setup import Setup
 from common.tree import ROOT, TokenTree
 
-# Another draft step is taken if the nodes that it would extend are this likely to be reached.
-MIN_STEP_REACH = 0.3
-MAX_STEP_NODES = 4
 MAX_AHEAD = 8
 
 
@@ -28,10 +25,11 @@ class Growth:
         lookup: Lookup | None = None,
     ) -> None:
         self.candidates = TokenTree()
-        self._limits, self._setup, self._calibration = limits, setup, calibration
+        self.limits, self._setup, self._calibration = limits, setup, calibration
         self._lookup = lookup
         self._states = {ROOT: grammar} if grammar else {}
         self._reach = {ROOT: 1.0}  # the chance that the target gets to a node
+        self._spellings: dict[int, tuple[int, ...]] = {ROOT: ()}
         self._extended: dict[int, list[Guess]] = {}
 
     def state(self, node: int) -> GrammarState | None:
@@ -41,13 +39,17 @@ class Growth:
             self._states[node] = parent.after(self.candidates.tokens[node])
         return self._states.get(node)
 
+    def spell(self, node: int) -> tuple[int, ...]:
+        if node not in self._spellings:
+            parent = self.spell(self.candidates.parents[node])
+            self._spellings[node] = (*parent, self.candidates.tokens[node])
+        return self._spellings[node]
+
     def frontier(self) -> list[int]:
         """The tree's nodes that want guesses, likeliest first. Forced text is stepped over."""
         while True:
             best = self._best()
-            # A child has to earn a new row, or displace the least likely node.
-            floor = self._limits.least_reach(len(best) + 1)
-            floor = min(floor, self._reach[best[-1]]) if best else floor
+            floor = self._floor(best)
             nodes = [
                 node
                 for node in (ROOT, *best)
@@ -63,37 +65,51 @@ class Growth:
 
     def next_step(self) -> list[int]:
         """The nodes for a draft step to extend; none when it would not pay."""
-        best = self._best()
-        least = self._reach[best[-1]] if best and len(best) == self._limits.max_nodes else 0.0
-        nodes = [node for node in self.frontier() if self._reach[node] > least][:MAX_STEP_NODES]
-        return nodes if sum(self._reach[node] for node in nodes) >= MIN_STEP_REACH else []
+        limits, nodes = self.limits, self.frontier()[: self.limits.step_nodes]
+        floor = self._floor(self._best())
+        gains = [self._calibration.gain(self._reach[node], floor) for node in nodes]
+        gains = [gain for gain in gains if gain > limits.step_price / limits.step_nodes / 2]
+        return nodes[: len(gains)] if sum(gains) >= limits.step_price else []
 
     def ahead(self, node: int) -> int:
         """The end of the text that the grammar and lookup expect after `node`.
 
-        A drafter runs it in the same step, which costs little and often saves a step a token.
+        A drafter runs it in the same step, and saves a step for each token that proves right.
         """
+        chance = 1.0
         for _ in range(MAX_AHEAD):
             if not self._open(node):
                 break
             if (token := self._forced(node)) is None:
-                copied = self._copied(node)
-                if copied is None or copied.match < 2:
+                if (copied := self._copied(node)) is None:
                     break
-                token = copied.token
+                token, chance = copied.token, chance * MATCHES[copied.match]
+                if chance * self.limits.step_nodes < 1:
+                    break
             node = self.candidates.add(node, token)
         return node
 
     def extend(self, node: int, guesses: list[Guess]) -> None:
         """Gives `node` the drafter's guesses, if any, and lookup's."""
+        was_asked = bool(guesses)
         if copied := self._copied(node):
             same = [guess for guess in guesses if guess.token == copied.token]
             guesses = [guess for guess in guesses if guess not in same]
-            guesses.append(replace(same[0], match=copied.match) if same else copied)
+            guesses.append(
+                replace(same[0] if same else copied, match=copied.match, is_alone=not was_asked)
+            )
         self._extended[node] = guesses
         chances = [self._calibration.chance(guess) for guess in guesses]
+        total = max(1.0, sum(chances))
         for guess, chance in zip(guesses, chances, strict=True):
-            self._add(node, guess.token, chance / max(1.0, sum(chances)))
+            self._add(node, guess.token, chance / total)
+        if was_asked:
+            self._calibration.expect(max(chances) / total)
+
+    def extend_by_lookup(self) -> None:
+        while nodes := self.frontier():
+            for node in nodes:
+                self.extend(node, [])
 
     def tree(self) -> TokenTree:
         return self.candidates.subtree(self._best())
@@ -109,22 +125,24 @@ class Growth:
         self._reach[node] = self._reach[parent] * chance
 
     def _best(self) -> list[int]:
-        """Likeliest first, and so parents first. The first guess is always offered."""
+        """Likeliest first, and so parents first."""
+        reach = {node: own for node, own in self._reach.items() if node != ROOT}
+        if not self._setup.sampling.rejects:
+            return self.limits.worth_a_row(reach)
         # Under `rejection` an extended node keeps its row. Otherwise its own draws could decide
         # whether they are used, and that would bias them.
-        pinned = self._extended.keys() if self._setup.sampling.rejects else ()
-        order = sorted(self._reach.keys() - {ROOT}, key=lambda n: (-self._reach[n], n))
-        best = [node for node in order if node in pinned]
-        for node in order:
-            least = self._limits.least_reach(len(best) + 1)
-            if node not in pinned and (self._reach[node] >= least or (not best and least <= 1)):
-                best.append(node)
-        return sorted(best, key=order.index) if pinned else best
+        best = self.limits.worth_a_row(reach, [node for node in self._extended if node != ROOT])
+        return sorted(best, key=lambda node: (-reach[node], node))
+
+    def _floor(self, best: list[int]) -> float:
+        """A new node has to earn a new row, or displace the least likely node."""
+        price = self.limits.least_reach(len(best) + 1)
+        return min(price, self._reach[best[-1]]) if best else price
 
     def _open(self, node: int) -> bool:
         if node != ROOT and self.candidates.tokens[node] in self._setup.sampling.end_tokens:
             return False
-        return self.candidates.depth(node) < self._limits.max_depth
+        return len(self.spell(node)) < self.limits.max_depth
 
     def _forced(self, node: int) -> int | None:
         state = self.state(node) if self._setup.jump else None
@@ -134,7 +152,5 @@ class Growth:
         if self._lookup is None:
             return None
         state = self.state(node)
-        found = self._lookup.guess(
-            self.candidates.spell(node), state.allows if state else lambda token: True
-        )
+        found = self._lookup.guess(self.spell(node), state.allows if state else lambda token: True)
         return Guess(found[0], match=found[1]) if found else None

@@ -25,6 +25,10 @@ class Lookup:
             self._recent = (*self._recent[1 - _LONGEST :], token)
         self.num_tokens += len(tokens)
 
+    def follow(self, context: Sequence[int]) -> None:
+        """Catches up with a context that has only grown."""
+        self.extend(context[self.num_tokens :])
+
     def guess(self, path: Sequence[int], allows: Callable[[int], bool]) -> tuple[int, int] | None:
         """What last followed the longest match of the context and `path`, and that length."""
         recent = (*self._recent, *path)

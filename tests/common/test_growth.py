@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 from common.drafting.calibration import Calibration, Guess
 from common.drafting.growth import Growth
 from common.drafting.limits import TreeLimits
@@ -10,7 +12,8 @@ from common.tree import ROOT
 def grow(confidences, max_nodes=7, max_depth=9, end_tokens=(), calibration=None, **options):
     """Every node gets the same guesses, token 0 first."""
     guesses = [Guess(rank, rank, confidence) for rank, confidence in enumerate(confidences)]
-    limits = TreeLimits(options.pop("cheap_nodes", max_nodes), max_nodes, max_depth)
+    limits = TreeLimits.fixed(options.pop("cheap_nodes", max_nodes), max_nodes, max_depth)
+    limits = replace(limits, step_price=options.pop("step_price", limits.step_price))
     setup = Setup(1, Sampling(99, end_tokens=end_tokens))
     growth = Growth(limits, setup, calibration or Calibration(), **options)
     while frontier := growth.next_step():
@@ -24,9 +27,14 @@ def test_a_sure_drafter_grows_a_chain():
 
 
 def test_an_unsure_drafter_branches_and_keeps_the_likeliest_nodes():
-    tree = grow([0.6, 0.35], max_nodes=4).tree()
+    tree = grow([0.6, 0.35], max_nodes=4, step_price=0.001).tree()
     paths = {tuple(tree.tokens[n] for n in tree.path(node)) for node in range(len(tree))}
     assert paths == {(0,), (1,), (0, 0), (0, 0, 0)}
+
+
+def test_a_costly_drafter_stops_sooner():
+    sizes = [len(grow([0.8], step_price=price).tree()) for price in (0.05, 0.3, 0.9)]
+    assert sizes[0] > sizes[1] > sizes[2] == 0
 
 
 def test_growth_ends_at_the_depth_limit_and_at_an_end_token():

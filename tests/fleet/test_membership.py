@@ -75,6 +75,7 @@ def test_requests_that_share_a_target_share_its_passes(any_redis, tiny, fair, mo
     )
     with Fleet(any_redis, tiny, **{"target.kernel": "portable"}) as fleet:
         fleet.start(draft=fair)
+        sizes.clear()  # of the passes that measured the costs
         ids = [fleet.send(prompt="a", seed=n, max_tokens=100, ignore_eos=True) for n in range(4)]
         passes = [fleet.result(request_id)["stats"]["target_passes"] for request_id in ids]
     assert sum(sizes) == sum(passes)
@@ -131,7 +132,7 @@ def test_a_frozen_drafter_costs_only_its_trees(any_redis, tiny):
 
 
 def test_a_job_that_redis_lost_is_sent_again(any_redis, tiny, monkeypatch):
-    monkeypatch.setattr("orchestrator.rounds.RESEND_S", 0.3)
+    monkeypatch.setattr("orchestrator.verifying.RESEND_S", 0.3)
     with Fleet(any_redis, tiny) as fleet:
         fleet.start()
         (name,) = [member["name"] for member in fleet.members() if member["role"] == "target"]

@@ -15,7 +15,7 @@ from orchestrator.graft import graft
 from tests.support import models
 from tests.support.grammars import SCHEMAS, Grammars, allowed
 
-WIDE = TreeLimits(40, 40, 40)
+WIDE = TreeLimits.fixed(40, 40, 40)
 PERSON = {
     "type": "object",
     "properties": {"name": {"type": "string"}, "population": {"type": "integer"}},
@@ -90,7 +90,7 @@ def test_refused_subtrees_and_siblings_of_forced_nodes_go_and_children_are_reuse
 def test_a_chain_stays_a_chain_and_a_draft_that_outruns_the_plan_stays_whole(grammars):
     regex = "[01]:[01]{3};;;[01]"
     assert grafted(grammars, regex, tree_of(grammars, "0!11"))[0] == ["0[:]"]
-    narrow = TreeLimits(6, 6, 40)
+    narrow = TreeLimits.fixed(6, 6, 40)
     assert grafted(grammars, regex, tree_of(grammars, "0:101"), narrow) == (
         ["0[:]101"],
         {"no_room": 1},
@@ -99,10 +99,10 @@ def test_a_chain_stays_a_chain_and_a_draft_that_outruns_the_plan_stays_whole(gra
 
 def test_a_graft_keeps_to_the_path_limit_and_is_worth_its_rows(grammars):
     regex, draft = "[01]:;:[01]", tree_of(grammars, "0")
-    assert grafted(grammars, regex, draft, TreeLimits(9, 9, 3)) == (["0[:][;]"], {})
-    assert grafted(grammars, regex, draft, TreeLimits(9, 9, 1)) == (["0"], {"length": 1})
+    assert grafted(grammars, regex, draft, TreeLimits.fixed(9, 9, 3)) == (["0[:][;]"], {})
+    assert grafted(grammars, regex, draft, TreeLimits.fixed(9, 9, 1)) == (["0"], {"length": 1})
     unlikely = tree_of(grammars, "0", chance=0.2)
-    assert grafted(grammars, regex, unlikely, TreeLimits(2, 9, 9)) == (["0"], {"unlikely": 1})
+    assert grafted(grammars, regex, unlikely, TreeLimits.fixed(2, 9, 9)) == (["0"], {"unlikely": 1})
 
 
 def test_off_prunes_and_does_not_graft(grammars):
@@ -145,7 +145,10 @@ def test_jumps_and_any_grafted_tree_give_what_masked_decoding_gives(
     jsonschema.validate(json.loads(grammars.text(expected)), schema)
 
     tokens, start, guess = [], grammars.start(schema, is_fixed_json=True), random.Random(seed)
-    planner, limits = grammars.planner(max_jump_tokens), TreeLimits(width, width, width // 2 + 1)
+    planner, limits = (
+        grammars.planner(max_jump_tokens),
+        TreeLimits.fixed(width, width, width // 2 + 1),
+    )
     while grammars.eos not in tokens:
         root = start.after_all(tokens)
         if jump := planner.plan(root, tokens, 99).tokens:

@@ -66,6 +66,8 @@ class Rule:
 class Tokens:
     """A sequence without KV."""
 
+    num_borrowed = 0
+
     def commit(self, base, tokens):
         self.tree = TokenTree()
 
@@ -74,6 +76,7 @@ def run(role, table, job, setup, state):
     context = Context(setup, Tokens(), None)
     context.tokens, context.grammar = list(job.tokens), state
     task, num_run, reply = role.begin(job, context, None), ROOT, None
+    assert task.start() is None
     while reply is None:
         tree = context.sequence.tree
         last = [job.tokens[-1] if n == ROOT else tree.tokens[n] for n in range(num_run, len(tree))]
@@ -115,10 +118,10 @@ def exact(temperature, top_k, masked):
 @pytest.mark.parametrize(
     ("limits", "temperature", "top_k", "masked"),
     [
-        pytest.param(TreeLimits(1, 2, 2), 1.0, 3, False, id="short chains"),
-        pytest.param(TreeLimits(5, 5, 2), 1.0, 3, False, id="pruned trees"),
-        pytest.param(TreeLimits(4, 6, 3), 1.0, 3, True, id="masks and grafts"),
-        pytest.param(TreeLimits(5, 5, 2), 0.7, 2, False, id="truncation"),
+        pytest.param(TreeLimits.fixed(1, 2, 2), 1.0, 3, False, id="short chains"),
+        pytest.param(TreeLimits.fixed(5, 5, 2), 1.0, 3, False, id="pruned trees"),
+        pytest.param(TreeLimits.fixed(4, 6, 3), 1.0, 3, True, id="masks and grafts"),
+        pytest.param(TreeLimits.fixed(5, 5, 2), 0.7, 2, False, id="truncation"),
     ],
 )
 def test_sequences_have_the_targets_probabilities(rule, limits, temperature, top_k, masked):

@@ -3,9 +3,11 @@
 import re
 import threading
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
+from common.costs import Costs
 from common.drafting.limits import TreeLimits
 from common.errors import FatalError
 from common.families import SUPPORTED
@@ -18,7 +20,7 @@ from common.sampling import Sampling
 from common.tree import TokenTree
 from tests.support import models
 from workers.draft import Drafter
-from workers.scheduler import FORGOTTEN_S, STALE_S, Scheduler
+from workers.scheduler import FORGOTTEN_S, RUNNING_S, STALE_S, Scheduler
 from workers.target import Target
 
 KV_GB_PER_TOKEN = 512 / 1e9
@@ -38,6 +40,7 @@ class Harness:
             "w",
             self.engine,
             role("w", self.engine),
+            SimpleNamespace(costs=Costs((1, 8, 16), (1.0, 1.0, 2.0)), record=lambda *_: None),
             compile_grammar,
             prefill_chunk,
             lambda: self.now,
@@ -65,7 +68,7 @@ def verify(request, tokens, base=0, tree=None):
 
 
 def draft(request, tokens, base=0, max_depth=7):
-    return DraftJob(**context(request, tokens, base), limits=TreeLimits(7, 7, max_depth))
+    return DraftJob(**context(request, tokens, base), limits=TreeLimits.fixed(7, 7, max_depth))
 
 
 def speculate(target, drafter, prompt, count):
@@ -99,9 +102,20 @@ def test_trees_branch_and_no_committed_token_is_run_twice(tiny, fair):
 def test_whatever_waits_shares_a_pass_and_a_long_prompt_goes_in_chunks(tiny, role, job):
     worker = Harness(tiny, role, prefill_chunk=40)
     replies = worker.ask(job("long", list(range(3, 103))), job("b", [5, 6]), job("c", [7]))
-    assert worker.passes[0] == [40, 2, 1]
-    assert [rows[0] for rows in worker.passes[:3]] == [40, 40, 20]
+    worker.now += RUNNING_S
+    replies += worker.ask()
+    assert worker.passes[0] == [32, 2, 1]  # 32 rows cost four plain passes
     assert sorted(reply.request for reply in replies) == ["b", "c", "long"]
+
+
+def test_a_prompt_rides_on_the_passes_of_running_requests_until_they_end(tiny):
+    target, prompt = Harness(tiny, prefill_chunk=40), list(range(3, 123))
+    target.ask(verify("running", [5]))
+    assert target.ask(verify("new", prompt)) == []
+    assert [reply.request for reply in target.ask(verify("running", [6], base=1))] == ["running"]
+    (reply,) = target.ask(Release(**header("running")))
+    assert target.passes == [[1], [1, 32], [40], [40], [8]]
+    assert [reply.bonus] == models.stock_greedy(tiny, prompt, 1)
 
 
 def test_a_worker_without_the_base_asks_for_the_whole_context(tiny):
@@ -113,7 +127,8 @@ def test_a_worker_without_the_base_asks_for_the_whole_context(tiny):
 def test_a_job_that_is_sent_twice_has_the_same_answer(tiny):
     target = Harness(tiny)
     (first,) = target.ask(verify("a", [5, 6]), verify("a", [5, 6]))
-    assert target.ask(verify("a", [5, 6])) == [first]
+    (again,) = target.ask(verify("a", [5, 6]))
+    assert again.model_copy(update={"busy_s": first.busy_s}) == first
 
 
 @pytest.mark.parametrize(
@@ -149,7 +164,7 @@ def test_a_request_whose_owner_has_gone_quiet_gives_way_and_is_forgotten(tiny):
     target.now += STALE_S + 1
     assert [reply.request for reply in target.ask()] == ["next"]
     target.now += FORGOTTEN_S + 1
-    target.ask()
+    target.scheduler.tidy(dead_owners=())
     assert (len(target.scheduler), target.engine.cache.pages.num_free) == (0, 4)
 
 

@@ -6,8 +6,16 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from common.placement import Placement
 from workers.engine.batch import Batch, Chunk
 from workers.engine.kv_cache import KVCache
+
+
+def is_out_of_memory(error: Exception) -> bool:
+    """On a CPU, torch raises a plain RuntimeError."""
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
+        error
+    )
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,12 @@ class Engine:
     max_context: int
     kernel: str
     fingerprint: str
+
+    @property
+    def placement(self) -> Placement:
+        is_gpu = self.device.type == "cuda"
+        gpu = str(torch.cuda.get_device_properties(self.device).uuid) if is_gpu else ""
+        return Placement.here(torch.get_num_threads(), gpu)
 
     @torch.no_grad()
     def run(self, chunks: list[Chunk]) -> list[Tensor]:

@@ -42,7 +42,7 @@ class Pages:
         self._taken = bytearray(num_pages)
         self._users: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # longest idle first
-        self._max_idle = int(idle_share * num_pages)
+        self.max_idle = int(idle_share * num_pages)
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
 
@@ -53,6 +53,10 @@ class Pages:
     def num_free(self) -> int:
         """With the idle ones, which give way to anyone."""
         return len(self._taken) - len(self._users)
+
+    def num_held_only_by(self, tables: list[list[int]]) -> int:
+        users = Counter(page for table in tables for page in table)
+        return sum(count == self._users[page] for page, count in users.items())
 
     def grow(self, pages: list[int], num_tokens: int) -> bool:
         """Extends `pages` to hold `num_tokens`, or changes nothing and returns False."""
@@ -79,11 +83,11 @@ class Pages:
                 self._idle[page] = None
             else:
                 self._taken[page] = 0
-        self._keep_idle(self._max_idle)
+        self._keep_idle(self.max_idle)
 
     def publish(self, page: int, digest: bytes) -> None:
         """Offers a full page to others. Nobody may write to it from here on."""
-        if self._max_idle and digest not in self._by_digest:
+        if self.max_idle and digest not in self._by_digest:
             self._by_digest[digest], self._digests[page] = page, digest
 
     def borrow(self, digest: bytes) -> int | None:

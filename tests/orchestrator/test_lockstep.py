@@ -1,29 +1,6 @@
-"""The budget and the lockstep."""
-
 import asyncio
 
-from orchestrator.budget import DrafterRest, tree_limits
 from orchestrator.lockstep import Lockstep
-
-
-def test_trees_shrink_as_a_target_fills_and_the_output_ends():
-    limits = [tree_limits(8, load, 23, 100) for load in (1, 2, 4, 5, 64)]
-    sizes = [(own.cheap_nodes, own.max_nodes) for own in limits]
-    assert sizes == [(7, 23), (3, 11), (1, 5), (0, 0), (0, 0)]
-    assert (tree_limits(8, 1, 23, 3).max_depth, tree_limits(8, 1, 23, 1).max_nodes) == (2, 0)
-
-
-def test_a_drafter_that_keeps_missing_rests_and_a_hit_brings_it_back():
-    rest, turns = DrafterRest(), []
-    while len(turns) < 200 or not turns[-1]:
-        if turns and turns[-1]:
-            rest.record(hit=False)
-        turns.append(rest.take_turn())
-    assert all(turns[:6])
-    assert 5 <= sum(turns[100:200]) <= 7
-    rest.record(hit=True)
-    rest.record(hit=False)
-    assert rest.take_turn()
 
 
 async def settled(task):

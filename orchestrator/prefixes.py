@@ -1,0 +1,36 @@
+"""Remembers which prompts a worker has been sent, as a guess at what its prefix cache holds."""
+
+from collections import OrderedDict
+from collections.abc import Iterator
+
+_BLOCK = 32
+_MAX_BLOCKS = 4096
+
+
+class Prefixes:
+    def __init__(self, num_tokens: int) -> None:
+        self._capacity = min(num_tokens // _BLOCK, _MAX_BLOCKS)
+        self._blocks: OrderedDict[int, None] = OrderedDict()  # least recently used first
+
+    def add(self, tokens: list[int], salt: str) -> None:
+        for block in reversed(list(_chain(tokens, salt))):  # so that its end is forgotten first
+            self._blocks[block] = None
+            self._blocks.move_to_end(block)
+        while len(self._blocks) > self._capacity:
+            self._blocks.popitem(last=False)
+
+    def num_missing(self, tokens: list[int], salt: str) -> int:
+        num_held = 0
+        for block in _chain(tokens, salt):
+            if block not in self._blocks:
+                break
+            num_held += _BLOCK
+        return len(tokens) - num_held
+
+
+def _chain(tokens: list[int], salt: str) -> Iterator[int]:
+    """A collision only sends a request to a worker that has to read its prompt."""
+    block = hash(salt)
+    for end in range(_BLOCK, len(tokens) + 1, _BLOCK):
+        block = hash((block, *tokens[end - _BLOCK : end]))
+        yield block
