@@ -1,5 +1,6 @@
 """`make chaos`: the same requests on a calm fleet and under faults must give the same tokens."""
 
+import json
 import random
 import time
 from collections import Counter
@@ -28,7 +29,7 @@ def main(
     bodies = [workload.request(rng, max_tokens=60) for _ in range(requests)]
     with staged({"orchestrator": 2, "target": 2, "draft": 1}, _QUICK, fence=fence) as stage:
         calm = _serve(stage, "calm", [Call(f"calm-{n}", body) for n, body in enumerate(bodies)])
-        print(f"The calm run gave {sum(len(call.shown) for call in calm.calls)} tokens.")
+        print(f"The calm run gave {_describe_tokens(calm)}.", flush=True)
         plan, injected = faults.schedule(rng), Counter[str]()
 
         def disturb(audience: Audience) -> None:
@@ -55,6 +56,7 @@ def main(
         for own, other in different:
             _check_near_tie(stage, own, other)
         _check_nothing_is_held(stage)
+        print(f"The run under faults gave {_describe_tokens(rough)}.")
         print(
             f"PASSED: {requests} requests ended once each under {injected.total()} faults, in "
             f"{seconds:.0f} s. {requests - len(different)} equal the calm run, and "
@@ -87,6 +89,13 @@ def _serve(
     return audience
 
 
+def _describe_tokens(audience: Audience) -> str:
+    stats = [json.loads(call.last["stats"]) for call in audience.calls]
+    drafted, forced = (sum(s[name] for s in stats) for name in ("accepted_tokens", "forced_tokens"))
+    total = sum(len(call.shown) for call in audience.calls)
+    return f"{total} tokens, of which {drafted} were drafted and {forced} forced"
+
+
 def _check_near_tie(stage: Stage, own: Call, calm: Call) -> None:
     """Rounding differs with the batch. If that is all, a calm run with a nudge agrees in full."""
     token = next((a for a, b in zip(own.shown, calm.shown, strict=False) if a != b), None)
@@ -99,6 +108,7 @@ def _check_near_tie(stage: Stage, own: Call, calm: Call) -> None:
 
 def _check_nothing_is_held(stage: Stage) -> None:
     redis = stage.redis
+    stage.wait_until(lambda: stage.is_idle("target") and stage.is_idle("draft"), "KV to be freed")
     left = [key for key in (KEYS.requests, KEYS.batch) if redis.xlen(key)]
     if left := left + redis.keys(KEYS.claims) + redis.keys(KEYS.deaths("*")):
         raise BrokenPromiseError(f"something is left in {', '.join(left)}")

@@ -28,7 +28,8 @@ from specfleet.private_redis import find_server
 
 KEYS = Keys("specfleet")
 PATIENCE_S = 120
-_TINY = {"target.tree_rows": 8} | {
+# A fixed budget, with room for trees while a dozen requests share a target.
+_TINY = {"target.tree_rows": 48} | {
     f"{role}.{name}": value
     for role in ("target", "draft")
     for name, value in (("device", "cpu"), ("threads", 1), ("kv_cache_gb", 0.02))
@@ -177,6 +178,7 @@ def staged(
     for name in [name for name in os.environ if name.startswith(("SPECFLEET_", "OTEL_"))]:
         del os.environ[name]
     os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
+    os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"  # of what killed processes held
     folder = Path(tempfile.mkdtemp(prefix="specfleet-chaos-"))
     stage = Stage(folder, flags, fence=fence)
     try:

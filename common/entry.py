@@ -4,19 +4,24 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 import msgpack
 
 from common.errors import RequestError, first_line, quote
 from common.request import Request, digest_of, is_valid_id, validate_request
+from common.unpacking import unpack
 
 MAX_ENTRY_BYTES = 8 * 2**20
 MAX_FIELDS = 256
 MAX_NESTING = 128
+# These take a byte or two each in an entry, and far more memory and time once they are read.
+MAX_NODES = 250_000  # lists, objects and their keys
+MAX_ITEMS = 2**21  # in lists
 # They say where an error goes, so they are read even from an entry that is too large.
 ADDRESS_FIELDS = (b"id", b"reply_to")
 
@@ -47,6 +52,21 @@ class Submission:
     reply_to: str | None
 
 
+class _Tally:
+    def __init__(self) -> None:
+        self._nodes = self._items = 0
+
+    def add(self, name: str, container: Sized, *, is_object: bool) -> None:
+        self._nodes += 1 + len(container) * is_object
+        self._items += len(container) * (not is_object)
+        if self._nodes > MAX_NODES or self._items > MAX_ITEMS:
+            raise RequestError(
+                "too_large",
+                f"{name[:80]}: an entry holds at most {MAX_NODES} lists, objects and keys, "
+                f"and {MAX_ITEMS} items in lists",
+            )
+
+
 def read_entry(fields: Fields, size: int = 0) -> Submission:
     """`size` is that of the whole entry, if `fields` is only a part of it."""
     body: dict[str, Any] = {}
@@ -61,7 +81,7 @@ def read_entry(fields: Fields, size: int = 0) -> Submission:
         request = error
     if body.get("metadata") is not None:
         with suppress(RequestError):
-            _check_plain("metadata", body["metadata"])
+            _check_plain("metadata", body["metadata"], _Tally())
             metadata = _metadata_text(body["metadata"], fields)
     reply_to = body.get("reply_to")
     return Submission(
@@ -83,7 +103,7 @@ def _read_body(fields: Fields, size: int, body: dict[str, Any]) -> None:
     if (size := size or sum(len(name) + len(value) for name, value in fields)) > MAX_ENTRY_BYTES:
         raise RequestError("too_large", f"the entry has {size} bytes; at most {MAX_ENTRY_BYTES}")
     if len(fields) > MAX_FIELDS:
-        raise RequestError("too_large", f"the entry has more than {MAX_FIELDS} fields")
+        raise _too_many_fields()
     packed = [name.decode() for name, _ in fields if name in (b"json", b"msgpack")]
     if not packed:
         _read_flat(fields, body)
@@ -91,15 +111,20 @@ def _read_body(fields: Fields, size: int, body: dict[str, Any]) -> None:
         body.update(_read_object(packed[0], fields[0][1]))
     else:
         raise _invalid(packed[0], "holds the whole request, so it should be the only field")
+    if len(body) > MAX_FIELDS:
+        raise _too_many_fields()
+    tally = _Tally()
     for key, value in body.items():
-        _check_plain("field name", key)
-        _check_plain(key, value)
+        _check_plain("field name", key, tally)
+        _check_plain(key, value, tally)
 
 
 def _read_object(form: str, data: bytes) -> dict[str, Any]:
     try:
         value = json.loads(data) if form == "json" else _unpack(data)
-    except (ValueError, RecursionError, msgpack.UnpackException) as error:
+    except (RecursionError, msgpack.StackError):
+        raise _too_deep(form) from None
+    except (ValueError, msgpack.UnpackException) as error:
         raise _invalid(form, f"cannot be read: {first_line(error)}") from None
     if not isinstance(value, dict):
         raise _invalid(form, f"should hold an object, got {quote(value)}")
@@ -108,13 +133,23 @@ def _read_object(form: str, data: bytes) -> dict[str, Any]:
 
 def _unpack(data: bytes) -> object:
     """Integer keys, as `logit_bias` may have, become text as they would in JSON."""
+    tally = _Tally()
+
+    def to_list(items: list[object]) -> list[object]:
+        tally.add("msgpack", items, is_object=False)
+        return items
 
     def to_dict(pairs: list[tuple[object, object]]) -> dict[str, object]:
+        tally.add("msgpack", pairs, is_object=True)
         if any(type(key) not in (str, int) for key, _ in pairs):
             raise ValueError("a key is neither text nor an integer")
         return {str(key): value for key, value in pairs}
 
-    return msgpack.unpackb(data, strict_map_key=False, object_pairs_hook=to_dict)
+    def refuse(*_: object) -> None:
+        raise ValueError("it holds an extension type, which JSON does not have")
+
+    hooks = {"list_hook": to_list, "object_pairs_hook": to_dict, "ext_hook": refuse}
+    return unpack(data, strict_map_key=False, **hooks)
 
 
 def _read_flat(fields: Fields, body: dict[str, Any]) -> None:
@@ -128,7 +163,9 @@ def _read_flat(fields: Fields, body: dict[str, Any]) -> None:
             body[name] = _from_text(name, raw_value.decode())
         except UnicodeDecodeError as error:
             problems.append(_invalid(name, f"is not UTF-8 at byte {error.start}"))
-        except (ValueError, RecursionError) as error:
+        except RecursionError:
+            problems.append(_too_deep(name))
+        except ValueError as error:
             problems.append(_invalid(name, f"should be JSON text: {first_line(error)}"))
     if problems:
         raise problems[0]
@@ -155,18 +192,20 @@ def _from_text(name: str, text: str) -> object:
     return text
 
 
-def _check_plain(name: str, value: object, depth: int = 0) -> None:
+def _check_plain(name: str, value: object, tally: _Tally, depth: int = 0) -> None:
     """Refuses what JSON in UTF-8 could not write back."""
     if depth > MAX_NESTING:
-        raise RequestError("too_large", f"{name[:80]}: nested deeper than {MAX_NESTING} levels")
+        raise _too_deep(name)
     if isinstance(value, str):
         try:
             value.encode()
         except UnicodeEncodeError as error:
             raise _invalid(name, f"holds half a surrogate pair at {error.start}") from None
     elif isinstance(value, dict | list):
-        for item in [*value, *value.values()] if isinstance(value, dict) else value:
-            _check_plain(name, item, depth + 1)
+        tally.add(name, value, is_object=isinstance(value, dict))
+        for item in chain(value, value.values()) if isinstance(value, dict) else value:
+            if type(item) is not int:  # a million token ids need no call each
+                _check_plain(name, item, tally, depth + 1)
     elif isinstance(value, float):
         if not math.isfinite(value):
             raise _invalid(name, f"should be a finite number, got {value}")
@@ -178,6 +217,14 @@ def _metadata_text(metadata: object, fields: Fields) -> str:
     if (as_sent := dict(fields).get(b"metadata")) is not None:
         return as_sent.decode(errors="replace")
     return metadata if isinstance(metadata, str) else json.dumps(metadata, ensure_ascii=False)
+
+
+def _too_deep(name: str) -> RequestError:
+    return RequestError("too_large", f"{name[:80]}: nested deeper than {MAX_NESTING} levels")
+
+
+def _too_many_fields() -> RequestError:
+    return RequestError("too_large", f"the entry has more than {MAX_FIELDS} fields")
 
 
 def _invalid(name: str, problem: str) -> RequestError:

@@ -134,6 +134,11 @@ async def _ping(redis: Redis) -> None:
         await asyncio.sleep(0.1)
 
 
+def is_transient(error: Exception) -> bool:
+    is_reply = isinstance(error, exceptions.ResponseError)
+    return isinstance(error, TRANSIENT) or (is_reply and str(error).startswith(_TRANSIENT_REPLIES))
+
+
 async def persist(operation: Callable[[], Awaitable[T]]) -> T:
     """Repeats `operation`, which must be safe to repeat, until Redis answers."""
     delay_s, task = 0.05, asyncio.current_task()
@@ -142,7 +147,7 @@ async def persist(operation: Callable[[], Awaitable[T]]) -> T:
         try:
             result = await operation()
         except exceptions.RedisError as error:
-            if not (isinstance(error, TRANSIENT) or str(error).startswith(_TRANSIENT_REPLIES)):
+            if not is_transient(error):
                 raise
             _warn_of_outage(first_line(error), int(time.monotonic() / _WARN_EVERY_S))
             await asyncio.sleep(delay_s)

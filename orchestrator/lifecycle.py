@@ -116,7 +116,8 @@ class Lifecycle:
         # A bulk request waits first, so that its grammar delays no interactive one's.
         if self.ticket.lane.is_bulk:
             await self._wait_for_slot(held)
-        ready = await self._prepare(request)
+        with watch.step("prepare"):
+            ready = await self._prepare(request)
         if not self.ticket.lane.is_bulk:
             await self._wait_for_slot(held)
         if not (isinstance(ready, RequestState) and ready.finish_reason):

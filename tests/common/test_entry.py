@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from common.entry import MAX_ENTRY_BYTES, read_entry
+from chaos.fuzz import fuzz, try_entry
+from common.entry import MAX_ENTRY_BYTES, MAX_ITEMS, MAX_NODES, read_entry
 from common.errors import RequestError
 from common.request import Request
 
@@ -137,6 +138,9 @@ def test_a_refusal_names_the_field_and_the_cause(submission, words):
     [
         {"prompt": "x" * MAX_ENTRY_BYTES},
         {"prompt": "p", "metadata": "[" * 200 + "]" * 200},
+        {"messages": "[" * 5000},
+        {"prompt_token_ids": json.dumps([1] * (MAX_ITEMS + 1))},
+        {"prompt": "p", "logit_bias": json.dumps(dict.fromkeys(range(MAX_NODES), 1))},
         {"prompt": "p", "stop": json.dumps(["s"] * 1000)},
         {"prompt": "p", "stop": "s" * 5000},
     ],
@@ -170,3 +174,21 @@ VALUES = st.recursive(
 )
 def test_any_entry_gives_a_request_or_an_error(fields):
     assert isinstance(read_entry(fields).request, Request | RequestError)
+
+
+@pytest.mark.parametrize(
+    ("data", "code"),
+    [
+        (b"\x91" * 5000, "too_large"),
+        (msgpack.packb({"metadata": [[]] * MAX_NODES}), "too_large"),
+        (msgpack.packb(dict.fromkeys(map(str, range(300)))), "too_large"),
+        (b"\xdd\x00\x70\x00\x00" * 1000 + bytes(MAX_ENTRY_BYTES - 10_000), "invalid_request"),
+    ],
+    ids=["deep", "many lists", "many fields", "lists that are only announced"],
+)
+def test_msgpack_that_would_fill_memory_is_refused(data, code):
+    assert read_entry([(b"msgpack", data)]).request.code == code
+
+
+def test_a_short_fuzzing_run_finds_no_crash():
+    assert fuzz(try_entry, range(1000)).keys() == {"valid", "invalid_request", "too_large"}

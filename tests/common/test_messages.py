@@ -1,8 +1,11 @@
+from contextlib import suppress
+
 import msgpack
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from chaos.fuzz import fuzz, try_messages
 from common import messages
 from common.drafting.limits import TreeLimits
 from common.grammar.state import GrammarSpec
@@ -21,13 +24,15 @@ SETUP = Setup(2, SAMPLING, GRAMMAR, jump=True)
 DRAWS = [Draws([4], [5, 6], [0.0, -1.25], [6])]
 JOB = HEADER | {"base": 2, "tokens": [7], "setup": SETUP}
 ALL = [
-    messages.DraftJob(**JOB, limits=TreeLimits(3, 7, 4)),
+    messages.DraftJob(**JOB, limits=TreeLimits.fixed(3, 7, 4)),
     messages.VerifyJob(**JOB, tree=TREE, draws=DRAWS),
     messages.Release(**HEADER),
     messages.Drafted(**HEADER, worker="w", tree=TREE, draws=DRAWS),
     messages.Verified(
         **HEADER, worker="w", path=[0], bonus=8, logprobs=[Logprobs(-0.5, [(8, -0.5)])]
     ),
+    messages.Ahead(**HEADER, worker="w", tree=TREE),
+    messages.Started(**HEADER, worker="w"),
     messages.Miss(**HEADER, worker="w"),
     messages.Failed(**HEADER, worker="w", reason="why"),
 ]
@@ -65,3 +70,15 @@ def test_a_malformed_tree_is_refused_on_arrival():
 def test_a_cut_off_message_is_an_error(length):
     with pytest.raises(messages.MessageError):
         messages.decode(messages.encode(ALL)[:length])
+
+
+@given(st.binary(max_size=8), st.integers(0, len(messages.encode(ALL))), st.integers(0, 4))
+def test_a_damaged_message_is_an_error_or_survives_the_wire_again(damage, start, length):
+    data = messages.encode(ALL)
+    with suppress(messages.MessageError):
+        decoded = messages.decode(data[:start] + damage + data[start + length :])
+        assert len(messages.decode(messages.encode(decoded))) == len(decoded)
+
+
+def test_a_short_fuzzing_run_finds_no_crash():
+    assert fuzz(try_messages, range(1000)).keys() == {"valid", "refused"}

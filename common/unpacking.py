@@ -1,0 +1,17 @@
+"""Reads msgpack that may be malformed."""
+
+from typing import Any
+
+import msgpack
+
+
+def unpack(data: bytes, **options: Any) -> Any:
+    """Raises ValueError or `msgpack.UnpackException`.
+
+    msgpack makes room for a list as soon as it is announced, so a thousand nested announcements
+    in a few megabytes would take gigabytes. Walking over the data first builds nothing.
+    """
+    walker = msgpack.Unpacker(max_buffer_size=len(data))
+    walker.feed(data)
+    walker.skip()
+    return msgpack.unpackb(data, **options)
