@@ -35,7 +35,7 @@ class NamedChoice(Strict):
 
 class FunctionCall(Strict):
     name: str
-    arguments: str | dict[str, JsonValue] = "{}"
+    arguments: JsonValue = "{}"  # JSON text, or the object itself
 
 
 class ToolCall(Strict):

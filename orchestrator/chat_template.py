@@ -131,8 +131,10 @@ def _call(call: ToolCall) -> Json:
     """Templates take the arguments as an object. Those that were cut short stay text."""
     fields, arguments = call.model_dump(exclude_none=True), call.function.arguments
     if isinstance(arguments, str):
-        with suppress(ValueError):
-            fields["function"]["arguments"] = json.loads(arguments or "{}")
+        with suppress(ValueError, RecursionError):
+            parsed = json.loads(arguments or "{}")
+            json.dumps(parsed, ensure_ascii=False).encode()  # half a surrogate pair stays escaped
+            fields["function"]["arguments"] = parsed
     return fields
 
 

@@ -14,10 +14,10 @@ Event = Mapping[str, Any]
 _STATUS = {
     "invalid_request": 400,
     "model_not_found": 404,
+    "timeout": 408,  # the deadline is the caller's own, so missing it is no fault of a server
     "too_large": 413,
     "overloaded": 429,
     "unavailable": 503,
-    "timeout": 503,
 }
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 _FIELD = re.compile(r"[\w.\[\]]+(?=: )")

@@ -2,6 +2,7 @@
 
 import asyncio
 import ipaddress
+import logging
 import math
 import socket
 from contextlib import AbstractContextManager, nullcontext
@@ -32,6 +33,12 @@ class _Server(uvicorn.Server):
         return nullcontext()  # ours cancel `serve`
 
 
+class _IntoOurLog(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        report = log.error if record.levelno >= logging.ERROR else log.warning
+        report(record.getMessage().strip(), exc_info=record.exc_info)
+
+
 def listen(host: str, port: int) -> socket.socket:
     family = socket.AF_INET6 if ":" in host else socket.AF_INET
     try:
@@ -47,6 +54,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 async def serve(settings: Settings, listener: socket.socket, tracer: Tracer) -> None:
+    server_log = logging.getLogger("uvicorn")
+    server_log.handlers, server_log.propagate = [_IntoOurLog(logging.WARNING)], False
     async with connect(settings) as streams, Session(streams, patience_s=PATIENCE_S) as session:
         closing = asyncio.Event()
         app = Observed(create_app(session, settings.api_key, closing), settings, tracer)

@@ -87,8 +87,10 @@ def answer(form, text, **fields):
 def test_reasoning_and_two_calls_give_one_message_at_every_chunk_size(form, before, text):
     tokens = encode(form, f"<think>red <tool_call> blue</think>{before}{written(form, CALLS)}")
     assert accepts(admit(form), tokens)
+    own = admission(form)
+    prepared = own.prepare(validate_request({"messages": ASK, "tools": TOOLS}))
     for size in range(1, len(tokens) + 2):
-        message = play(form, admit(form), [*tokens, EOS], size)
+        message = play(form, own.admit(prepared, "1-0", 4096), [*tokens, EOS], size)
         assert message == (text, "red <tool_call> blue", CALLS, "tool_calls")
 
 
@@ -243,6 +245,7 @@ def test_the_prompt_shows_the_tools_and_calls_and_each_result_in_its_calls_order
     places = [text.index(part) for part in parts]
     assert places == sorted(places)
     assert '{\\"text' in prompt(form, messages=history(arguments='{"text'))
+    assert "ud800" in prompt(form, messages=history(arguments=r'{"text": "\ud800"}'))
 
 
 def test_a_template_without_a_system_role_or_with_another_format_gets_our_description():

@@ -253,8 +253,8 @@ def api(url):
 def test_schemathesis_finds_no_server_error(api, path, mode, data):
     case = data.draw(api[path]["POST"].as_strategy(generation_mode=mode))
     if isinstance(case.body, dict):
-        # Short answers, from the served model and with no deadline.
-        case.body |= {"max_tokens": 2, "n": 1, "model": None, "timeout_s": None}
+        # Short answers, from the served model.
+        case.body |= {"max_tokens": 2, "n": 1, "model": None}
         case.body.pop("max_completion_tokens", None)
     response = case.call(headers={"Authorization": f"Bearer {KEY}"})
     assert response.status_code < 500, response.text

@@ -81,7 +81,7 @@ def test_reasoning_and_cached_tokens_are_reported(fleet):
     [
         ("overloaded", openai.RateLimitError, 429),
         ("unavailable", openai.InternalServerError, 503),
-        ("timeout", openai.InternalServerError, 503),
+        ("timeout", openai.APIStatusError, 408),
         ("internal", openai.InternalServerError, 500),
     ],
 )
