@@ -12,7 +12,7 @@ from redis.exceptions import RedisError
 
 from common.entry import read_entry
 from common.errors import RequestError, first_line, quote
-from common.streams import TRANSIENT, Entry, Streams, parse_entries
+from common.streams import Entry, Streams, parse_entries
 from specfleet.multiplex import Multiplexer, Watch, position
 from specfleet.patience import Patience
 from specfleet.replay import Event, Held
@@ -151,7 +151,7 @@ class Call:
                         2 * silence_s, _BULK_SILENCE_S if self._bulk else _MAX_SILENCE_S
                     )
                 patience = Patience(self._patience_s)
-            except TRANSIENT as error:
+            except RedisError as error:
                 self._unwatch()  # Redis may come back with less than we have read
                 silence_s = _MIN_SILENCE_S
                 self._check_deadline()

@@ -7,9 +7,10 @@ from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
 import structlog
+from redis.exceptions import RedisError
 
 from common.errors import RequestError, first_line
-from common.streams import TRANSIENT
+from common.streams import is_transient
 
 T = TypeVar("T")
 
@@ -23,7 +24,10 @@ class Patience:
         self._limit_s = limit_s
         self._since: float | None = None
 
-    async def wait(self, cause: Exception) -> None:
+    async def wait(self, cause: RedisError) -> None:
+        """Raises a failure that will not pass by itself."""
+        if not is_transient(cause):
+            raise cause
         now = time.monotonic()
         self._since = self._since or now
         if self._limit_s is not None and now - self._since >= self._limit_s:
@@ -43,7 +47,7 @@ class Patience:
         while True:
             try:
                 result = await operation()
-            except TRANSIENT as error:
+            except RedisError as error:
                 await self.wait(error)
                 continue
             if task and task.cancelling() > num_cancels:  # see `persist`

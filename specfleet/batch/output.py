@@ -79,11 +79,8 @@ def open_output(path: Path | None, source: Path | None) -> Iterator[Output]:
     is_new = path is not None and not path.exists()
     can_resume = path is not None and (is_new or path.is_file())
     with ExitStack() as held:
-        try:
-            mode = "a+b" if can_resume else "wb"
-            file: IO[bytes] = held.enter_context(path.open(mode)) if path else sys.stdout.buffer
-        except OSError as error:
-            raise FatalError(f"cannot write {name}: {error.strerror}") from None
+        mode = "a+b" if can_resume else "wb"
+        file = held.enter_context(_open(path, mode)) if path else sys.stdout.buffer
         shelf_path = None
         if path and can_resume:
             _lock(file, name)
@@ -92,6 +89,19 @@ def open_output(path: Path | None, source: Path | None) -> Iterator[Output]:
         if is_new:
             shelf.clear()  # removing the output is how to start again
         yield Output(file, name, shelf, can_resume=can_resume)
+
+
+@contextmanager
+def _open(path: Path, mode: str) -> Iterator[IO[bytes]]:
+    try:
+        file = path.open(mode)
+    except OSError as error:
+        raise FatalError(f"cannot write {path}: {error.strerror}") from None
+    try:
+        yield file
+    finally:
+        with suppress(OSError):  # every line is flushed, so this could only repeat a failure
+            file.close()
 
 
 def _lock(file: IO[bytes], name: str) -> None:

@@ -25,7 +25,7 @@ from specfleet.protocol import Session
 from specfleet.replay import Event
 
 _RETRY_DELAYS_S = (0.0, 2.0)
-_PAUSE_S = 0.05  # nobody watches these tokens come
+_PAUSE_S = 0.1  # nobody watches these tokens come
 _TICK_S = 10.0
 
 
