@@ -35,13 +35,13 @@ class Inbox:
         self._key = streams.keys.inbox(member)
         self._read: list[str] = []
 
-    async def receive(self, *, block: bool) -> list[Message]:
-        """Takes everything that is waiting. With `block`, waits a little for the first."""
+    async def receive(self) -> list[Message]:
+        """Waits a little for the first message, and takes all that are there."""
         if len(self._read) >= _MAX_READ:
             await persist(self._delete_read)
         cursor = self._read[-1] if self._read else "0"
-        entries = await persist(lambda: self._streams.read(self._key, cursor, block=block))
-        if block and not entries:
+        entries = await persist(lambda: self._streams.read(self._key, cursor, block=True))
+        if not entries:
             # This also resets the cursor, in case Redis came back with an earlier clock.
             await persist(self._delete_read)
         messages = []

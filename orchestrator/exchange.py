@@ -56,7 +56,7 @@ class Exchange:
     async def receive_forever(self) -> None:
         mail = inbox.Inbox(self.streams, self.owner)
         while True:
-            for message in await mail.receive(block=True):
+            for message in await mail.receive():
                 if isinstance(message, Reply) and message.owner == self.owner:
                     self._deliver(message)
 

@@ -1,24 +1,24 @@
 """A worker's process: load the model, join the fleet, then read, run a pass and reply."""
 
+import asyncio
 import time
-from collections import defaultdict
 from typing import Literal
 
 import structlog
 from opentelemetry.trace import Tracer
 
-from common import inbox
 from common.grammar.compiler import GrammarCompiler
-from common.messages import Ahead, Reply, Started
+from common.messages import Ahead, Started
 from common.model_card import ModelCard, load_card
 from common.registry import HEARTBEAT_S, Member, Registry, check_drafter, check_fit, new_name
 from common.settings import Settings, WorkerSettings
-from common.streams import Streams, connect, persist
+from common.streams import connect, persist
 from workers.draft import Drafter
 from workers.engine.engine import Engine
 from workers.engine.loading import load_engine
 from workers.engine.pages import PAGE_SIZE
 from workers.heartbeat import heartbeat
+from workers.mail import Mail
 from workers.meter import probe_costs
 from workers.observer import Observer
 from workers.scheduler import Scheduler
@@ -63,7 +63,6 @@ class Worker:
         )
         self.observer = Observer(role, self.name, settings, self.describe)
         self._turned_at = time.monotonic()  # when the serving loop last came round
-        self._missing_since: dict[str, float] = {}  # owners of our requests
 
     def describe(self) -> Member:
         engine = self._engine
@@ -86,45 +85,48 @@ class Worker:
         )
 
     async def serve(self, tracer: Tracer) -> None:
-        """Passes block the event loop. It has nothing else to do, and a thread would cost time."""
         async with connect(self._settings) as streams:
-            registry, mail = Registry(streams), inbox.Inbox(streams, self.name)
+            registry = Registry(streams)
             check_fit(me := self.describe(), await persist(registry.members))
             log.info("ready", name=me.name, kernel=me.kernel, max_context=me.max_context)
-            self._turned_at = checked_at = time.monotonic()
+            self._turned_at = time.monotonic()
             with (
                 self.observer.running(tracer),
                 heartbeat(self._settings, self.describe, self._is_stuck),
             ):
-                busy = False
-                while True:
-                    for message in await mail.receive(block=not busy):
-                        self.observer.received(message)
-                        self._scheduler.receive(message)
-                    self._turned_at = time.monotonic()
-                    busy = self._scheduler.step()
-                    await self._reply(streams)
-                    if self._turned_at - checked_at > HEARTBEAT_S:
-                        self._look_around(me, await persist(registry.members))
-                        checked_at = time.monotonic()
+                try:
+                    async with asyncio.TaskGroup() as tasks:
+                        tasks.create_task(self._look_around_forever(me, registry))
+                        await self._work_forever(Mail(streams, self.name, tasks))
+                except* Exception as failures:
+                    raise failures.exceptions[0] from None
 
-    async def _reply(self, streams: Streams) -> None:
-        if done := self._scheduler.last_pass:
-            self.observer.passed(done.parts, done.started_ns, done.ended_ns)
-        by_owner: defaultdict[str, list[Reply]] = defaultdict(list)
-        for reply in self._scheduler.take_replies():
-            if not isinstance(reply, Ahead | Started):
-                self.observer.replied(reply)
-            by_owner[reply.owner].append(reply)
-        for owner, replies in by_owner.items():
-            await inbox.send(streams, owner, replies)
+    async def _work_forever(self, mail: Mail) -> None:
+        """Passes block the event loop. It has little else to do, and a thread would cost time."""
+        scheduler, observer, is_busy = self._scheduler, self.observer, False
+        while True:
+            for message in await mail.take(wait=not is_busy):
+                observer.received(message)
+                scheduler.receive(message)
+            self._turned_at = time.monotonic()
+            is_busy = scheduler.step()
+            if done := scheduler.last_pass:
+                observer.passed(done.parts, done.started_ns, done.ended_ns)
+            for reply in (replies := scheduler.take_replies()):
+                if not isinstance(reply, Ahead | Started):
+                    observer.replied(reply)
+            await mail.send(replies)
 
-    def _look_around(self, me: Member, members: list[Member]) -> None:
-        if self._role == "draft":
-            check_fit(me, members)  # it may have started before anyone who knows the target
-        now, missing = time.monotonic(), self._scheduler.owners - {m.name for m in members}
-        since = self._missing_since = {own: self._missing_since.get(own, now) for own in missing}
-        self._scheduler.tidy({owner for owner in since if now - since[owner] > _OWNER_GRACE_S})
+    async def _look_around_forever(self, me: Member, registry: Registry) -> None:
+        since: dict[str, float] = {}  # when each owner of our requests was first missed
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            owners, members = self._scheduler.owners, await persist(registry.members)
+            if self._role == "draft":
+                check_fit(me, members)  # it may have started before anyone who knows the target
+            now = time.monotonic()
+            since = {owner: since.get(owner, now) for owner in owners - {m.name for m in members}}
+            self._scheduler.tidy({owner for owner in since if now - since[owner] > _OWNER_GRACE_S})
 
     def _is_stuck(self) -> bool:
         longest_s = self._meter.costs(self._prefill_chunk + len(self._scheduler))

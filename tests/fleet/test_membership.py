@@ -76,7 +76,11 @@ def test_requests_that_share_a_target_share_its_passes(any_redis, tiny, fair, mo
     with Fleet(any_redis, tiny, **{"target.kernel": "portable"}) as fleet:
         fleet.start(draft=fair)
         sizes.clear()  # of the passes that measured the costs
-        ids = [fleet.send(prompt="a", seed=n, max_tokens=100, ignore_eos=True) for n in range(4)]
+        with fleet.target.frozen():
+            ids = [
+                fleet.send(prompt="a", seed=n, max_tokens=100, ignore_eos=True) for n in range(4)
+            ]
+            wait_until(lambda: all(map(fleet.entries, ids)))
         passes = [fleet.result(request_id)["stats"]["target_passes"] for request_id in ids]
     assert sum(sizes) == sum(passes)
     assert sum(sizes) / len(sizes) > 3

@@ -1,0 +1,1 @@
+"""Measurements that `specfleet bench` does not make. Run each with `python -m`."""

@@ -1,0 +1,109 @@
+"""Workers without a model, for timing everything else. Run as a process by `fleet_costs.py`."""
+
+import random
+import sys
+import time
+from functools import cache
+from typing import Literal
+
+import torch
+from opentelemetry.trace import NoOpTracer
+from torch import Tensor
+
+from common import inbox
+from common.logs import configure_logging
+from common.messages import Drafted, DraftJob, Reply, Verified, VerifyJob
+from common.model_card import load_card
+from common.registry import Member, new_name
+from common.settings import Settings, load_settings
+from common.streams import connect
+from common.tree import TokenTree
+from specfleet import signals
+from workers.engine.batch import Batch
+from workers.engine.engine import Engine
+from workers.engine.kv_cache import KVCache, KVShape
+from workers.engine.pages import Pages
+from workers.heartbeat import heartbeat
+from workers.role import reply_to
+from workers.service import Worker
+
+Role = Literal["draft", "target"]
+
+VOCABULARY = 256
+FIRST_TOKEN = 1  # after the end token
+CONTEXT = 8192
+# As on the default pair: a chain of six nodes, of which three are accepted.
+CHAIN = TokenTree([*range(40, 46)], [*range(-1, 5)], [-0.2] * 6, [False] * 6)
+ACCEPTED = [0, 1, 2]
+
+
+async def answer_at_once(role: Role, settings: Settings) -> None:
+    """Decodes each job and encodes a reply, and computes nothing."""
+    identity = load_card(settings.target).identity
+    me = Member(name=new_name(role), role=role, model=identity, max_context=CONTEXT, tree_rows=1024)
+    async with connect(settings) as streams:
+        own = inbox.Inbox(streams, me.name)
+        with heartbeat(settings, lambda: me, lambda: False):
+            while True:
+                replies: list[Reply] = []
+                for job in await own.receive():
+                    if isinstance(job, DraftJob):
+                        replies.append(
+                            Drafted(**reply_to(job, me.name), tree=CHAIN, first_guess=40)
+                        )
+                    elif isinstance(job, VerifyJob):
+                        path = ACCEPTED[: len(job.tree)]
+                        replies.append(Verified(**reply_to(job, me.name), path=path, bonus=50))
+                if replies:
+                    await inbox.send(streams, replies[0].owner, replies)
+
+
+@cache
+def logits_at(position: int, role: Role) -> Tensor:
+    """The text depends on the position alone. The drafter knows how sure it may be of each token.
+
+    Its first guess is right 0.79 of the time, as on the default pair.
+    """
+    chance = random.Random(position)
+    tokens = chance.sample(range(FIRST_TOKEN, VOCABULARY), 12)
+    first = 0.25 + 0.75 * chance.betavariate(1.0, 0.39)
+    chances = [first, *((1 - first) * share for share in (0.33, 0.17, *[0.5 / 9] * 9))]
+    logits = torch.full((VOCABULARY,), -30.0)
+    if role == "target":
+        logits[chance.choices(tokens, chances)[0]] = 0
+    else:
+        logits[tokens] = torch.tensor(chances).clamp_min(1e-9).log()
+    return logits
+
+
+def delayed_worker(role: Role, settings: Settings, pass_s: float, free_rows: int) -> Worker:
+    """The real worker around a pass that only sleeps: `pass_s` for up to `free_rows` rows."""
+
+    def decode(batch: Batch) -> Tensor:
+        time.sleep(pass_s * max(1, len(batch.tokens) / free_rows))
+        rows = [logits_at(batch.positions[row], role) for row in batch.logit_rows]
+        return torch.stack(rows) if rows else torch.empty(0, VOCABULARY)
+
+    device, shape = torch.device("cpu"), KVShape(1, 1, 1, torch.float32, turns_keys=False)
+    kv = KVCache(shape, Pages(CONTEXT, idle_share=0), device)
+    engine = Engine(decode, kv, [None], device, VOCABULARY, CONTEXT, "sleep", "stand-in")
+    return Worker(role, settings, load_card(settings.target), engine)
+
+
+def main() -> None:
+    role: Role = "draft" if sys.argv[1] == "draft" else "target"
+    pass_s, free_rows, settings = float(sys.argv[2]), int(sys.argv[3]), load_settings({})
+    signals.stop_on_signals()
+    configure_logging(settings, role)
+    torch.set_num_threads(1)
+    try:
+        if pass_s:
+            signals.run(delayed_worker(role, settings, pass_s, free_rows).serve(NoOpTracer()))
+        else:
+            signals.run(answer_at_once(role, settings))
+    except signals.Stopped:
+        return
+
+
+if __name__ == "__main__":
+    main()
