@@ -109,8 +109,9 @@ def _check_near_tie(stage: Stage, own: Call, calm: Call) -> None:
 def _check_nothing_is_held(stage: Stage) -> None:
     redis = stage.redis
     stage.wait_until(lambda: stage.is_idle("target") and stage.is_idle("draft"), "KV to be freed")
-    left = [key for key in (KEYS.requests, KEYS.batch) if redis.xlen(key)]
-    if left := left + redis.keys(KEYS.claims) + redis.keys(KEYS.deaths("*")):
+    lasting = {KEYS.requests, KEYS.batch, "padding", *redis.keys(KEYS.replies("*"))}
+    left = [key for key in redis.keys("*") if redis.ttl(key) == -1 and key not in lasting]
+    if left := left + [key for key in (KEYS.requests, KEYS.batch) if redis.xlen(key)]:
         raise BrokenPromiseError(f"something is left in {', '.join(left)}")
 
 

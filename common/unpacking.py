@@ -13,5 +13,8 @@ def unpack(data: bytes, **options: Any) -> Any:
     """
     walker = msgpack.Unpacker(max_buffer_size=len(data))
     walker.feed(data)
-    walker.skip()
+    try:
+        walker.skip()
+    except msgpack.OutOfData:
+        raise ValueError("the data is incomplete") from None
     return msgpack.unpackb(data, **options)

@@ -121,7 +121,6 @@ def test_the_digest_ignores_the_trace_but_not_the_body():
         (flat(messages="[{"), ["messages", "JSON"]),
         (flat(prompt=b"\xff"), ["prompt", "UTF-8"]),
         (flat(json="[1]"), ["json", "object"]),
-        (flat(json="[" * 100_000), ["json", "cannot be read"]),
         (flat(json='{"prompt": "p"}', seed="1"), ["json", "only field"]),
         (flat(msgpack=msgpack.packb({"prompt": "hello"})[:-2]), ["msgpack", "incomplete"]),
         (flat(msgpack=msgpack.packb({"prompt": b"p"})), ["prompt", "JSON does not have"]),
@@ -138,7 +137,7 @@ def test_a_refusal_names_the_field_and_the_cause(submission, words):
     [
         {"prompt": "x" * MAX_ENTRY_BYTES},
         {"prompt": "p", "metadata": "[" * 200 + "]" * 200},
-        {"messages": "[" * 5000},
+        {"messages": "[" * 100_000},
         {"prompt_token_ids": json.dumps([1] * (MAX_ITEMS + 1))},
         {"prompt": "p", "logit_bias": json.dumps(dict.fromkeys(range(MAX_NODES), 1))},
         {"prompt": "p", "stop": json.dumps(["s"] * 1000)},
