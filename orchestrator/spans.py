@@ -113,7 +113,9 @@ class RequestSpans:
         slowest.set_attribute("specfleet.round", number)
         slowest.end(started_ns + took_ns)
 
-    def end(self, request: Request | None, state: RequestState | None, last: Event) -> None:
+    def end(
+        self, request: Request | None, state: RequestState | None, last: Event, ended_ns: int
+    ) -> None:
         root = self.root
         self.end_stretch()
         if request:
@@ -128,7 +130,7 @@ class RequestSpans:
         is_asked = os.environ.get(_CONTENT_VARIABLE, "").lower() == "true"
         if request and (is_asked or self._settings.trace_content):
             root.set_attributes(_content(request, last))
-        root.end()
+        root.end(ended_ns)
 
 
 def _asked(request: Request) -> Attributes:

@@ -26,6 +26,7 @@ class Watch:
         self._counted = (0, 0, 0)  # drafted, forced and bonus tokens
         self._sent_at = 0.0  # of the latest tokens
         self._commit_span: Span | None = None
+        self._active_ns = 0
 
     def started(self, state: RequestState) -> None:
         """The wait is over. Tokens that `state` holds by now are an earlier owner's."""
@@ -52,7 +53,7 @@ class Watch:
             span.set_status(StatusCode.ERROR, type(error).__name__)
             raise
         finally:
-            ended_ns = time.time_ns()
+            ended_ns = self._active_ns = time.time_ns()
             if histogram := self._metrics.steps.get(name):
                 histogram.observe((ended_ns - started_ns) / 1e9)
             if span.is_recording():
@@ -81,7 +82,8 @@ class Watch:
         """New tokens are in the result stream."""
         if not self._state or not (num_new := self._state.num_output_tokens - self.live.tokens):
             return
-        metrics, now, counts = self._metrics, time.time(), _by_source(self._state)
+        self._active_ns = time.time_ns()
+        metrics, now, counts = self._metrics, self._active_ns / 1e9, _by_source(self._state)
         for counter, count, before in zip(metrics.tokens, counts, self._counted, strict=True):
             if count > before:
                 counter.inc(count - before)
@@ -90,7 +92,7 @@ class Watch:
                 metrics.between_tokens.observe((now - self._sent_at) / num_new)
         else:
             metrics.first_token.observe(now - self.live.sent_at)
-            self.span.add_event("first token")
+            self.span.add_event("first token", timestamp=self._active_ns)
         self._counted, self._sent_at = counts, now
         self.live.tokens = self._state.num_output_tokens
 
@@ -107,7 +109,10 @@ class Watch:
         if self._spans.is_recording:
             if not state:  # refused, cancelled or timed out while it waited
                 self._spans.waited(time.time_ns())
-            self._spans.end(self._request, state, last)
+            # The caller has read the last event by now. A span that outlasts its parent's looks
+            # like clock skew to Jaeger, so this one ends with the work before that event.
+            ended_ns = self._active_ns if self.live.rounds else time.time_ns()
+            self._spans.end(self._request, state, last, ended_ns)
 
 
 def _by_source(state: RequestState) -> tuple[int, int, int]:
