@@ -11,6 +11,7 @@ from common.errors import cause, field_path, first_line, quote
 from common.request_setup import Setup
 from common.sampling import Draws, Logprobs
 from common.tree import TokenTree
+from common.unpacking import unpack
 
 VERSION = 1
 
@@ -116,7 +117,7 @@ def encode(messages: Sequence[Header]) -> bytes:
 
 def decode(data: bytes) -> list[Message]:
     try:
-        body = msgpack.unpackb(data)
+        body = unpack(data)
     except (ValueError, msgpack.UnpackException) as error:
         raise MessageError(f"not msgpack: {first_line(error)}") from None
     version = body.get("version") if isinstance(body, dict) else None

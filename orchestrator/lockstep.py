@@ -35,6 +35,8 @@ class Lockstep:
             self._open()
 
     async def arrive(self, request: str) -> None:
+        if self._some_answered and self._unanswered:
+            await asyncio.sleep(0)  # for the others whose replies came with its own
         if request not in self._awaited:
             return
         if self._some_answered:

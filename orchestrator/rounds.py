@@ -168,5 +168,5 @@ def _describe(tree: TokenTree, verdict: Verified) -> dict[str, int | str]:
         "specfleet.worker": verdict.worker,
         "specfleet.nodes": len(tree),
         "specfleet.depth": max(map(tree.depth, range(len(tree))), default=0),
-        "specfleet.accepted": len(verdict.path),
+        "specfleet.accepted": sum(not tree.forced[node] for node in verdict.path),
     }

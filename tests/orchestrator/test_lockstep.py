@@ -45,3 +45,17 @@ async def test_one_that_the_target_has_set_aside_is_not_waited_for():
     await asyncio.gather(lockstep.arrive("a"), lockstep.arrive("set aside"))
     lockstep.join("a")
     assert await settled(asyncio.create_task(lockstep.arrive("a")))
+
+
+async def test_requests_that_do_not_wait_between_rounds_stay_together():
+    lockstep, order = lockstep_of("a", "b"), []
+    await asyncio.gather(lockstep.arrive("a"), lockstep.arrive("b"))
+
+    async def next_round(request):
+        lockstep.join(request)
+        order.append("answered")
+        await lockstep.arrive(request)
+        order.append("sent")
+
+    await asyncio.gather(next_round("a"), next_round("b"))
+    assert order == ["answered", "answered", "sent", "sent"]
