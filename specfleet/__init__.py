@@ -17,9 +17,15 @@ if TYPE_CHECKING:
 else:
     # On first use, because every process of a fleet imports this package.
     def __getattr__(name: str) -> object:
-        if name in __all__:
+        if name not in __all__:
+            raise AttributeError(f"module 'specfleet' has no attribute {name!r}")
+        try:
             return getattr(import_module("specfleet.client"), name)
-        raise AttributeError(f"module 'specfleet' has no attribute {name!r}")
+        except ImportError as error:
+            if not (error.name or "").startswith("common."):
+                raise
+            own = import_module("common").__file__ or "a folder"
+            raise ImportError(f"{own} hides specfleet's package `common`; rename it") from error
 
     def __dir__() -> list[str]:
         return __all__

@@ -137,7 +137,8 @@ class Call:
         if self._failure:
             raise self._failure
         patience = Patience(self._patience_s)
-        silence_s = _BULK_SILENCE_S if self._bulk else _MIN_SILENCE_S
+        longest_s = _BULK_SILENCE_S if self._bulk else _MAX_SILENCE_S
+        silence_s = longest_s if self._bulk else _MIN_SILENCE_S
         while not self._is_over:
             try:
                 self._watch = watch = self._watch or self._watch_from_start()
@@ -147,9 +148,7 @@ class Call:
                 elif not self._is_over:
                     self._check_deadline()
                     await self._recover(watch)
-                    silence_s = min(
-                        2 * silence_s, _BULK_SILENCE_S if self._bulk else _MAX_SILENCE_S
-                    )
+                    silence_s = min(2 * silence_s, longest_s)
                 patience = Patience(self._patience_s)
             except RedisError as error:
                 self._unwatch()  # Redis may come back with less than we have read

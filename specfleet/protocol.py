@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, Self
+from weakref import WeakSet
 
 from redis.exceptions import RedisError
 
@@ -46,17 +47,20 @@ class Session:
     ) -> None:
         self.streams, self._patience_s = streams, patience_s
         self._multiplexer = Multiplexer(streams, pause_s)
+        self._calls: WeakSet[Call] = WeakSet()
         self._cancels: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, *_: object) -> None:
+        await self._multiplexer.aclose()
+        for call in list(self._calls):
+            call.close()
         if self._cancels:
             await asyncio.wait(self._cancels, timeout=_GOODBYE_S)
         for task in self._cancels:
             task.cancel()
-        await self._multiplexer.aclose()
 
     async def send(
         self, request: Mapping[str, Any], *, bulk: bool = False, keep: bool = False
@@ -67,6 +71,7 @@ class Session:
         request_id = body["id"] if is_valid_id(body["id"]) else ""
         on_abandon = None if keep else self._cancel_soon
         call = Call(self.streams, self._multiplexer, self._patience_s, request_id, on_abandon)
+        self._calls.add(call)
         await call.send(body, bulk=bulk)
         return call
 

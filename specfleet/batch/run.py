@@ -11,6 +11,7 @@ from typing import Any
 from redis.exceptions import RedisError
 
 from common.errors import FatalError, RequestError
+from common.registry import Registry, is_ready
 from common.settings import Settings
 from common.streams import connect
 from specfleet.batch.book import Book
@@ -110,7 +111,7 @@ class Batch:
     async def _tick_forever(self) -> None:
         while True:
             with suppress(RedisError):  # the calls say so themselves
-                if not (await self._session.fleet() or {}).get("ready"):
+                if not is_ready(await Registry(self._session.streams).members()):
                     waiting = "waiting for an orchestrator and a target"
                     self._progress.warn(waiting, namespace=self._settings.namespace)
             await asyncio.sleep(_TICK_S)
@@ -141,7 +142,8 @@ class Batch:
                 call = await self._session.send(request | {"id": request_id}, bulk=True)
                 failure = _failure(last := await call.last())
                 is_passing = failure and failure.retryable and failure.code != "timeout"
-                if not is_passing or (delay_s := next(delays_s, None)) is None:
+                is_old = call.start and self._model not in (None, call.start["model"])
+                if not (is_passing or is_old) or (delay_s := next(delays_s, None)) is None:
                     return call, last
                 await call.forget()
                 await asyncio.sleep(delay_s)

@@ -51,6 +51,13 @@ def test_importing_the_clients_loads_no_model_library():
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
 
 
+def test_a_module_that_hides_ours_is_named(tmp_path):
+    (tmp_path / "common.py").touch()
+    command = [sys.executable, "-c", "from specfleet import Client"]
+    printed = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True).stderr
+    assert "common.py hides specfleet's package" in printed
+
+
 def test_the_typed_fields_are_those_of_a_request():
     assert Fields.__annotations__.keys() == Request.model_fields.keys()
 
@@ -116,7 +123,9 @@ def test_leaving_a_stream_cancels_it_unless_its_id_was_chosen(fleet, client):
         with client.stream("red", id="unwanted", **GREEDY) as unwanted:
             client.cancel("unwanted")
             assert unwanted.result().finish_reason == "cancelled"
-        for request_id in (left.id, dropped_id):
+        with Client(**fleet.address) as other:
+            still_open = other.stream("red", **GREEDY)
+        for request_id in (left.id, dropped_id, still_open.id):
             assert client.resume(request_id).result().finish_reason == "cancelled"
     assert client.resume("named").result().finish_reason == "length"
 
