@@ -94,7 +94,7 @@ class Drafting:
         reply = await route.answer(deadline_s + _LATE_PREFILLS * reading_s * drafter.load)
         if route.asked and route.unanswered:
             self._is_late = True
-            drafter.rest(deadline_s, until=route.asked.reply)
+            drafter.rest(deadline_s, late=route.asked)
         if not isinstance(reply, Drafted):
             return None
         self._is_suspect, self._first_guess = False, reply.first_guess

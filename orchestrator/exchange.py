@@ -15,9 +15,23 @@ class Asked:
     """A job that was sent, and what has been heard of it."""
 
     round: int
-    reply: asyncio.Future[Reply]
+    reply: Reply | None = None
     has_started: bool = False
     ahead: TokenTree | None = None
+    _waiter: asyncio.Future[None] | None = None
+
+    async def wait(self, timeout_s: float) -> None:
+        """Until the reply comes. `asyncio.wait` would take a turn of the event loop more."""
+        loop = asyncio.get_running_loop()
+        self._waiter, timer = loop.create_future(), loop.call_later(timeout_s, self.wake)
+        try:
+            await self._waiter
+        finally:
+            timer.cancel()
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
 
 
 class Exchange:
@@ -31,8 +45,7 @@ class Exchange:
         """Replies to this request's earlier jobs on that worker are dropped from here on."""
         asked = self._awaited.get((worker, job.request))
         if not (asked and asked.round == job.round):
-            asked = Asked(job.round, asyncio.get_running_loop().create_future())
-            self._awaited[worker, job.request] = asked
+            asked = self._awaited[worker, job.request] = Asked(job.round)
         self._post(worker, job)
         return asked
 
@@ -68,8 +81,9 @@ class Exchange:
             asked.ahead = reply.tree
         elif isinstance(reply, Started):
             asked.has_started = True
-        elif not asked.reply.done():
-            asked.reply.set_result(reply)
+        elif asked.reply is None:
+            asked.reply = reply
+            asked.wake()
 
     def _post(self, worker: str, message: Header) -> None:
         self._outbox[worker].append(message)

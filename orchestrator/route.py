@@ -24,7 +24,7 @@ class Route:
 
     @property
     def unanswered(self) -> bool:
-        return self.asked is not None and not self.asked.reply.done()
+        return self.asked is not None and self.asked.reply is None
 
     def ask(self, make_job: Callable[..., Job], *, again: bool = False) -> None:
         """Sends a job with the tokens that the worker lacks. `again` repeats the last one's."""
@@ -47,19 +47,15 @@ class Route:
             return None
         clock = asyncio.get_running_loop().time
         started = clock()
-        while (
-            self.unanswered and self.worker.alive and (left_s := started + timeout_s - clock()) > 0
-        ):
-            await asyncio.wait([self.asked.reply], timeout=min(left_s, _LIVENESS_CHECK_S))
+        while self.unanswered and self.worker.alive and clock() < started + timeout_s:
+            await self.asked.wait(min(started + timeout_s - clock(), _LIVENESS_CHECK_S))
         if reply := self.collect():
             self.worker.record_hop(clock() - started - reply.held_s)
         return reply
 
     def collect(self) -> Reply | None:
         """The last job's reply, if it has come."""
-        if self.asked is None or self.unanswered:
-            return None
-        if isinstance(reply := self.asked.reply.result(), Miss):
+        if isinstance(reply := self.asked.reply if self.asked else None, Miss):
             self.num_held = self._num_held_before = 0
         return reply
 

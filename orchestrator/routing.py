@@ -3,13 +3,13 @@
 import asyncio
 import time
 from collections import defaultdict
-from typing import Any
 
 import structlog
 
 from common.model_card import ModelIdentity
 from common.registry import Member, Role
 from orchestrator.budget import Average, Load
+from orchestrator.exchange import Asked
 from orchestrator.lockstep import Lockstep
 from orchestrator.prefixes import Prefixes
 from orchestrator.state import RequestState
@@ -37,6 +37,7 @@ class Worker:
         self.hit_rates: defaultdict[tuple[bool, ...], Average] = defaultdict(
             lambda: Average(0.9, weight=2, decay=0.95)
         )
+        self._late: Asked | None = None
         self._rests_until = self._next_trial_at = 0.0
 
     @property
@@ -45,7 +46,7 @@ class Worker:
 
     @property
     def is_resting(self) -> bool:
-        return time.monotonic() < self._rests_until
+        return bool(self._late and not self._late.reply and time.monotonic() < self._rests_until)
 
     def as_load(self, at_least: int = 1) -> Load:
         return Load(self.member.costs, max(at_least, self.load), self.hop_s)
@@ -58,10 +59,10 @@ class Worker:
         """Follows the median, since some jobs wait out a pass that was under way."""
         self.hop_s = max(1e-5, self.hop_s * (1.1 if seconds > self.hop_s else 1 / 1.1))
 
-    def rest(self, waited_s: float, until: asyncio.Future[Any]) -> None:
+    def rest(self, waited_s: float, late: Asked) -> None:
         """So that a frozen drafter does not hold up one request after another."""
         self._rests_until = time.monotonic() + min(_MAX_REST_S, waited_s / _LATE_SHARE)
-        until.add_done_callback(lambda _: setattr(self, "_rests_until", 0.0))
+        self._late = late
 
     def take_trial(self, cost_s: float) -> bool:
         if (now := time.monotonic()) < self._next_trial_at:
