@@ -19,7 +19,7 @@ from opentelemetry.sdk.trace.sampling import ALWAYS_OFF, ParentBased
 from opentelemetry.trace import Span, Tracer
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from common.errors import FatalError, did_you_mean, quote
+from common.errors import FatalError, did_you_mean, first_line, quote
 from common.settings import Settings
 from common.span_file import FileExporter
 
@@ -97,7 +97,9 @@ class _Problems(logging.Handler):
         self._seen_at = time.monotonic()
         if self._seen_at - self._warned_at >= _WARN_EVERY_S:
             self._warned_at = self._seen_at
-            log.warning("tracing has a problem", cause=record.getMessage()[:300])
+            error = record.exc_info[1] if record.exc_info else None
+            cause = first_line(error) if error else record.getMessage()
+            log.warning("tracing has a problem", cause=cause[:300])
 
 
 def _batched(exporter: SpanExporter) -> BatchSpanProcessor:

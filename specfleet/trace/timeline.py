@@ -102,7 +102,7 @@ def _summary(spans: list[SpanRecord]) -> Iterator[str]:
             ms = span.duration_ms if span.name == step else summed
             spent[step] += round(1000 * ms) if isinstance(ms, int | float) else 0
     spent["queue"] -= spent["prepare"]  # which happens within it
-    if parts := [f"{step} {us / 1000:.0f} ms" for step, us in spent.most_common() if us > 0]:
+    if parts := [f"{step} {us / 1000:.0f} ms" for step, us in spent.most_common() if us > 500]:
         yield f"spent in {', '.join(parts)}"
 
 
