@@ -70,18 +70,18 @@ def _serve(
 ) -> Audience:
     audience = Audience(stage, name)
 
-    def at_most(num_open: int) -> bool:
+    def one_ends() -> bool:
+        num_open = len(audience.open)
         audience.read()
-        # Bulk requests wait for a gap in the others, so they take no place in the window.
-        waiting = [c for c in audience.open.values() if c.lane == KEYS.requests or not num_open]
-        return len(waiting) <= num_open
+        return len(audience.open) < num_open
 
     for call in calls:
-        if len(audience.open) >= _WINDOW:
-            stage.wait_until(lambda: at_most(_WINDOW - 1), "any request to end")
+        while len(audience.open) >= _WINDOW:
+            stage.wait_until(one_ends, "any request to end")
         audience.send(call)
         disturb(audience)
-    stage.wait_until(lambda: at_most(0), "the last requests to end")
+    while audience.open:
+        stage.wait_until(one_ends, "any request to end")
     stage.wait_until(lambda: not any(actor.thaw_at for actor in stage.actors), "all to thaw")
     stage.settle()
     stage.wait_until(lambda: stage.is_idle("orchestrator"), "stale owners to let go")

@@ -17,6 +17,7 @@ from redis.backoff import NoBackoff
 
 from common.errors import FatalError, first_line
 from common.keys import GROUP, Keys
+from common.quick_commands import QuickCommands
 from common.settings import LOCAL_REDIS_URL, Settings
 
 BLOCK_MS = 1000
@@ -58,6 +59,7 @@ class Streams:
     def __init__(self, redis: Redis, keys: Keys) -> None:
         self.redis = redis
         self.keys = keys
+        self.quick = QuickCommands(redis.connection_pool, MAX_CONNECTIONS, SOCKET_TIMEOUT_S)
         self.script = cache(redis.register_script)
         # redis-py would make a dict of the fields, which hides a repeated one.
         for command in ("XREAD", "XRANGE"):
@@ -65,7 +67,7 @@ class Streams:
 
     async def read(self, key: str, after: str, *, block: bool) -> list[Entry]:
         wait = ("BLOCK", BLOCK_MS) if block else ()
-        reply = await self.redis.execute_command("XREAD", *wait, "STREAMS", key, after)
+        reply = await self.quick.run("XREAD", *wait, "STREAMS", key, after)
         return parse_entries(reply[0][1]) if reply else []
 
     async def first(self, key: str) -> Entry | None:
@@ -113,6 +115,7 @@ async def connect(settings: Settings) -> AsyncIterator[Streams]:
             "with special characters percent-encoded"
         ) from None
     redis = Redis.from_pool(pool)
+    streams = Streams(redis, Keys(settings.namespace))
     try:
         try:
             await _ping(redis)
@@ -120,8 +123,9 @@ async def connect(settings: Settings) -> AsyncIterator[Streams]:
             raise FatalError(
                 f"cannot reach Redis at {without_secrets(url)}: {first_line(error)}"
             ) from None
-        yield Streams(redis, Keys(settings.namespace))
+        yield streams
     finally:
+        await streams.quick.aclose()
         await redis.aclose()
 
 

@@ -18,7 +18,8 @@ class Checkpoints:
         self._recorded: dict[str, Any] = {}
 
     def add(self, event: Event, state: RequestState) -> Event:
-        now = asdict(state.stats) | {"max_tokens": state.max_tokens, "finish": state.finish_reason}
+        now = vars(state.stats) | {"skips": dict(state.stats.skips)}  # `asdict` is slow
+        now |= {"max_tokens": state.max_tokens, "finish": state.finish_reason}
         changed = {
             name: round(value, 3) if isinstance(value, float) else value
             for name, value in now.items()

@@ -41,7 +41,7 @@ class EntryParser(_AsyncRESP2Parser):
         kind, rest = line[:1], line[1:]
         match kind:
             case b"-":
-                error = self.parse_error(rest.decode(errors="replace"))
+                error = self.parse_error(rest.decode(errors="replace"))  # type: ignore[no-untyped-call]
                 if isinstance(error, ConnectionError):
                     raise error
                 return error
@@ -68,7 +68,8 @@ class EntryParser(_AsyncRESP2Parser):
         return items
 
     async def _entry(self, entry_id: str, num_fields: int) -> Entry:
-        fields, size = [], 0
+        fields: list[tuple[bytes, bytes]] = []
+        size = 0
         for index in range(num_fields):
             pair = []
             for _ in ("name", "value"):

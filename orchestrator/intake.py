@@ -49,7 +49,7 @@ class Intake:
     async def open(cls, streams: Streams, consumer: str) -> AsyncIterator[Self]:
         """On a connection of its own, which drops what an entry has past the limits."""
         pool = streams.redis.connection_pool
-        options = pool.connection_kwargs | {"parser_class": EntryParser}
+        options: dict[str, Any] = pool.connection_kwargs | {"parser_class": EntryParser}
         async with Redis.from_pool(ConnectionPool(pool.connection_class, **options)) as reader:
             reader.response_callbacks.clear()
             yield cls(streams, reader, consumer)

@@ -4,6 +4,7 @@ import asyncio
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -124,10 +125,10 @@ class ResultLog:
 
     async def _run(self, step: str, *arguments: str | int) -> Any:
         keys, ticket, submission = self._streams.keys, self._ticket, self._submission
-        script = self._streams.script(lua.source("fence", step))
+        script = partial(self._streams.quick.run_script, lua.source("fence", step))
         names = [ticket.lane.stream, keys.results(self.id), keys.claims, keys.deaths(ticket.key)]
         names += [keys.requests, keys.batch]
         if submission.reply_to:
             names.append(keys.replies(submission.reply_to))
         who = GROUP, self._owner, ticket.entry_id, ticket.key, self.id, submission.digest
-        return await persist(lambda: script(names, [*who, *arguments]))
+        return await persist(lambda: script(names, *who, *arguments))
