@@ -262,13 +262,18 @@ class Scheduler:
     def _shrink(self, plan: Plan, num_rows: int, error: Exception) -> None:
         """Halves the batch until it fits the memory, or the request at fault is alone in it."""
         session, chunk = plan[0]
-        lacks_memory = is_out_of_memory(error)
-        if len(plan) > 1 or (lacks_memory and num_rows > 1 and session.running):
+        if not (task := session.running):
+            for own, _ in plan:  # nobody waits for these
+                own.task = None
+            return
+        if len(plan) > 1 or (is_out_of_memory(error) and num_rows > 1):
             log.warning("a pass failed; trying fewer rows", rows=num_rows, cause=first_line(error))
             self._max_rows = max(1, num_rows // 2)
-            if len(plan) == 1 and chunk.num_tokens <= 1 and session.running:
-                self._answer(session, session.running.without_room())
+            if len(plan) == 1 and chunk.nodes:
                 session.sequence.tree, session.sequence.num_cached_nodes = TokenTree(), 0
+                if reply := task.without_room():
+                    self._answer(session, reply)
+                    session.task = None
             return
         self._num_failed_passes += 1
         if self._num_failed_passes == _MAX_FAILED_PASSES:

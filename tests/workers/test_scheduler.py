@@ -14,7 +14,17 @@ from common.families import SUPPORTED
 from common.grammar.compiler import GrammarCompiler
 from common.grammar.constraint import Constraint, translate
 from common.grammar.state import GrammarSpec
-from common.messages import Drafted, DraftJob, Failed, Miss, Release, Verified, VerifyJob
+from common.messages import (
+    Ahead,
+    Drafted,
+    DraftJob,
+    Failed,
+    Miss,
+    Release,
+    Started,
+    Verified,
+    VerifyJob,
+)
 from common.request_setup import Setup
 from common.sampling import Sampling
 from common.tree import TokenTree
@@ -29,9 +39,10 @@ KV_GB_PER_TOKEN = 512 / 1e9
 class Harness:
     def __init__(self, folder, role=Target, prefill_chunk=256, compile_grammar=None, **settings):
         engine = models.load(folder, drafter=role is Drafter, **settings)
-        self.passes, self.now = [], 0.0
+        self.passes, self.now, self.sabotage = [], 0.0, lambda batch: None
 
         def record(batch):
+            self.sabotage(batch)
             self.passes.append([part.rows.stop - part.rows.start for part in batch.segments])
             return engine.decoder(batch)
 
@@ -227,8 +238,91 @@ def test_logits_that_are_not_finite_fail_that_request_alone(tmp_path):
 
 def test_a_worker_whose_every_pass_fails_leaves(tiny):
     target = Harness(tiny)
-    target.engine.cache.layers.clear()
+    target.sabotage = lambda batch: 1 / 0
     for number in range(4):
         assert isinstance(target.ask(verify(str(number), [5]))[0], Failed)
     with pytest.raises(FatalError, match="every pass fails"):
         target.ask(verify("last", [5]))
+
+
+def changed(job, **fields):
+    return job.model_copy(update=fields)
+
+
+def test_a_request_that_breaks_its_pass_fails_alone(tiny):
+    target = Harness(tiny)
+    target.sabotage = lambda batch: 1 / (66 not in batch.tokens)
+    replies = target.ask(*(verify(str(token), [5, token]) for token in range(60, 70)))
+    assert [reply.request for reply in replies if isinstance(reply, Failed)] == ["66"]
+    bonuses = {int(reply.request): [reply.bonus] for reply in replies if reply.request != "66"}
+    assert bonuses == {t: models.stock_greedy(tiny, [5, t], 1) for t in range(60, 70) if t != 66}
+
+
+def test_out_of_memory_shrinks_batches_prompts_and_trees(tiny):
+    def run_out(batch):
+        if len(batch.tokens) > 4:
+            raise RuntimeError("DefaultCPUAllocator: can't allocate memory")
+
+    target, prompts = Harness(tiny), [list(range(n, n + 25)) for n in (10, 20, 30)]
+    target.sabotage = run_out
+    chain = TokenTree([7] * 6, list(range(-1, 5)), [0.0] * 6, [False] * 6)
+    replies = target.ask(*(verify(str(p[0]), p, tree=chain) for p in prompts))
+    assert [[reply.bonus] for reply in replies] == [
+        models.stock_greedy(tiny, p, 1) for p in prompts
+    ]
+
+
+def test_a_suspect_is_announced_before_it_runs_and_runs_alone(tiny):
+    target, steps = Harness(tiny), []
+    for name, alone in (("plain", False), ("first", True), ("second", True)):
+        target.scheduler.receive(changed(verify(name, [5]), alone=alone))
+    while target.scheduler.step():
+        steps.append([(type(reply), reply.request) for reply in target.scheduler.take_replies()])
+    assert steps[:4] == [[(kind, n)] for n in ("first", "second") for kind in (Started, Verified)]
+    assert target.passes == [[1], [1], [1]]
+
+
+def test_a_bulk_request_gives_its_kv_to_a_later_interactive_one(tiny):
+    target = Harness(tiny, kv_cache_gb=65 * KV_GB_PER_TOKEN)
+    target.ask(
+        changed(verify("bulk", [5] * 30), bulk=True), changed(verify("more", [7] * 30), bulk=True)
+    )
+    assert [reply.request for reply in target.ask(verify("interactive", [6] * 30))] == [
+        "interactive"
+    ]
+
+
+def test_a_dead_owners_requests_are_freed(tiny):
+    target = Harness(tiny)
+    target.ask(verify("a", [5] * 20), changed(verify("b", [5]), owner="alive"))
+    target.scheduler.tidy(dead_owners={"o"})
+    assert target.scheduler.owners == {"alive"}
+    assert target.engine.cache.pages.num_free == len(target.engine.cache.pages) - 1
+
+
+def test_a_job_that_overtakes_another_brings_its_tokens_along(tiny):
+    target = Harness(tiny)
+    (reply,) = target.ask(verify("a", [5, 6]), changed(verify("a", [7], base=2), round=1))
+    assert (reply.round, [reply.bonus]) == (1, models.stock_greedy(tiny, [5, 6, 7], 1))
+
+
+def test_what_was_drafted_ahead_survives_the_commit(tmp_path):
+    model = models.random_model()
+    model.lm_head.weight.data *= 20  # so that it is sure of its guesses
+    tiny = models.save(model, tmp_path)
+    drafter, prompt = Harness(tiny, Drafter, kernel="portable"), list(range(20, 29))
+    truth = models.stock_greedy(tiny, prompt, 8, eos_token_id=-1)
+    first, *later = drafter.ask(changed(draft("a", prompt, max_depth=2), ahead=True))
+    assert isinstance(first, Drafted)
+    assert {type(reply) for reply in later} == {Ahead}
+    committed = truth[: len(first.tree.follow(truth)) + 1]
+    assert len(later[-1].tree.follow(truth)) > len(committed)
+
+    drafter.passes.clear()
+    job = changed(draft("a", committed, base=len(prompt), max_depth=1), round=1)
+    (reply,) = drafter.ask(job)
+    assert (drafter.passes, reply.first_guess) == ([], truth[len(committed)])
+    (reply,) = drafter.ask(
+        changed(draft("a", truth[len(committed) : 7], base=len(prompt + committed)), round=2)
+    )
+    assert reply.first_guess == truth[7]  # from KV that has moved twice
