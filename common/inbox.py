@@ -20,7 +20,7 @@ async def send(streams: Streams, member: str, messages: Sequence[Header]) -> Non
     key, data = streams.keys.inbox(member), encode(messages)
 
     async def add() -> None:
-        if not await streams.redis.execute_command("XADD", key, "NOMKSTREAM", "*", "msgpack", data):
+        if not await streams.quick.run("XADD", key, "NOMKSTREAM", "*", "msgpack", data):
             pipeline = streams.redis.pipeline()
             pipeline.xadd(key, {"msgpack": data})
             pipeline.expire(key, INBOX_TTL_S)

@@ -23,7 +23,7 @@ class QuickCommands:
         self._idle: list[AbstractConnection] = []
 
     async def run(self, *arguments: str | bytes | int) -> Any:
-        command = hiredis.pack_command(arguments)
+        command = hiredis.pack_command(arguments)  # type: ignore[arg-type]
         async with self._slots:
             connection = self._idle.pop() if self._idle else self._new_connection()
             try:
@@ -51,7 +51,7 @@ class QuickCommands:
 
     def _new_connection(self) -> AbstractConnection:
         # Its own timeout would start a task for every write.
-        options = self._pool.connection_kwargs | {"socket_timeout": None}
+        options: dict[str, Any] = self._pool.connection_kwargs | {"socket_timeout": None}
         connection: AbstractConnection = self._pool.connection_class(**options)
         return connection
 

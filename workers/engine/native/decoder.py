@@ -74,7 +74,7 @@ class NativeDecoder:
         described = _Batch(len(batch.tokens), len(batch.segments), len(batch.logit_rows), *starts)
 
         x = self._weights.embed(batch.tensors.tokens)
-        logits = x.new_empty((len(batch.logit_rows), self._num_logits))
+        logits: Tensor = x.new_empty((len(batch.logit_rows), self._num_logits))
         threads = torch.get_num_threads()
         if not self._library.forward(
             byref(self._model), byref(described), address(x), address(logits), threads
