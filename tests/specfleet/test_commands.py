@@ -57,7 +57,10 @@ def assert_one_line(finished, problem):
     assert re.search(problem, line), line
 
 
-def test_up_serves_smollm2_as_transformers_would_and_ctrl_c_leaves_nothing(tmp_path):
+def test_up_serves_smollm2_as_transformers_would_and_ctrl_c_leaves_nothing(tmp_path, monkeypatch):
+    # A fixed budget and a patient deadline, so that the machine's load decides nothing.
+    monkeypatch.setenv("SPECFLEET_TARGET_TREE_ROWS", "8")
+    monkeypatch.setenv("SPECFLEET_ORCHESTRATOR_DRAFT_TIMEOUT_S", "60")
     messages = [{"role": "user", "content": "Why is the sky blue?"}]
     tokenizer = models.tokenizer_of(SMOL)
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
@@ -110,12 +113,15 @@ def test_generate_without_redis_server_or_a_fitting_drafter_says_so_and_serves(
         f"target: {{model_name: {tiny}}}\ndraft: {{model_name: {stranger}}}"
     )
     options = ["--config", "f.yaml", "--raw", "--json", "--temperature", "0", "--max-tokens", "9"]
+    options += ["--trace-file", "spans.jsonl"]
     finished = run("generate", *options, "red", env={"PATH": ""}, cwd=tmp_path)
     assert finished.returncode == 0, finished.stderr
     prompt = models.tokenizer_of(tiny).encode("red")
     assert json.loads(finished.stdout)["token_ids"] == models.stock_greedy(tiny, prompt, 9)
     assert "fakeredis" in finished.stderr
     assert f"{stranger} cannot draft for {tiny}" in finished.stderr
+    timeline = run("trace", tmp_path / "spans.jsonl").stdout
+    assert re.search(r"target job.*length, 9 tokens", timeline, re.DOTALL)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
