@@ -4,6 +4,7 @@ import json
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -14,12 +15,17 @@ from opentelemetry.trace import NoOpTracer
 from common.settings import TargetSettings, load_settings
 from specfleet.gateway.server import listen, serve
 from tests.support import models
-from tests.support.fleet import Fleet, Running
+from tests.support.fleet import Fleet, Running, wait_until
 
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", "docs/client.md", "docs/batch.md", "examples/README.md"]
-# These set up or start what the fixture stands in for, or take minutes. Node has its own test.
-NOT_RUN = re.compile(r"(make|\. \.venv|pip|docker|npm|node|specfleet (up|bench))\b")
+# These set up or start what the fixture stands in for, take minutes, or have a test below.
+NOT_RUN = re.compile(r"(make|\. \.venv|pip|docker|npm|node|specfleet (up|bench))\b|.*extract_rec")
+
+needs_node = pytest.mark.skipif(
+    not (shutil.which("node") and (ROOT / "examples/node/node_modules").exists()),
+    reason="needs node, and npm install --prefix examples/node",
+)
 
 
 class Stage:
@@ -33,7 +39,7 @@ class Stage:
             r"(?m)^redis-cli ": f"redis-cli -e -u {redis_url} ",
             r"\bspecfleet:(?=\w)": f"{fleet.namespace}:",
         }
-        self._environment = os.environ | {
+        self.environment = os.environ | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
             "SPECFLEET_REDIS_URL": redis_url,
             "SPECFLEET_NAMESPACE": fleet.namespace,
@@ -46,7 +52,7 @@ class Stage:
             code = re.sub(default, own, code)
         shell = {"sh": ["bash", "-eo", "pipefail", "-c"], "python": [sys.executable, "-c"]}
         finished = subprocess.run(
-            [*shell[language], code], cwd=self.folder, env=self._environment, capture_output=True
+            [*shell[language], code], cwd=self.folder, env=self.environment, capture_output=True
         )
         assert finished.returncode == 0, f"{code}\n{finished.stderr.decode()}"
         return finished.stdout.decode()
@@ -92,9 +98,20 @@ def test_the_extraction_example_prints_a_record_for_each_note(stage):
     assert fields == [["customer", "product", "quantity", "delivery"]] * 3
 
 
+@needs_node
 def test_the_node_client_prints_the_answer(stage):
-    if not (shutil.which("node") and (ROOT / "examples/node/node_modules").exists()):
-        pytest.skip("needs node, and npm install --prefix examples/node")
     messages = [{"role": "user", "content": "red"}]
     expected = stage.fleet.generate(messages=messages, max_tokens=128, temperature=0)["text"]
     assert stage.run("sh", "node examples/node/client.js red") == expected + "\n"
+
+
+@needs_node
+def test_ctrl_c_makes_the_node_client_cancel(stage):
+    fleet, command = stage.fleet, ["node", ROOT / "examples/node/client.js"]
+    with fleet.target.frozen(), subprocess.Popen(command, env=stage.environment) as node:
+        ((_, entry),) = wait_until(lambda: fleet.redis.xrange(f"{fleet.namespace}:requests"))
+        request_id = json.loads(entry["json"])["id"]
+        wait_until(lambda: fleet.entries(request_id))
+        node.send_signal(signal.SIGINT)
+        assert fleet.result(request_id)["finish_reason"] == "cancelled"
+    assert node.returncode == 0

@@ -13,9 +13,9 @@ async function* generate(redis, request, signal) {
   // An id of our own lets us cancel at any moment.
   const id = randomUUID();
   const json = JSON.stringify({ ...request, id });
-  const entryId = await redis.xAdd(`${namespace}:requests`, "*", { json });
   const cancel = () => redis.xAdd(`${namespace}:cancel`, "*", { id });
   signal.addEventListener("abort", cancel);
+  const entryId = await redis.xAdd(`${namespace}:requests`, "*", { json });
 
   // If the fleet cannot read the id, its error goes under the entry id: read both.
   const streams = [id, entryId].map((name) => ({ key: `${namespace}:results:${name}`, id: "0" }));

@@ -128,6 +128,14 @@ def test_a_file_cut_at_any_byte_is_completed_with_only_the_missing_lines(job):
         assert job.num_sent() - before == num_missing
 
 
+def test_a_finished_batch_starts_no_private_fleet(job, roomy, monkeypatch):
+    job.write([ask(0), "oops"]).run()
+    saved = job.output.read_bytes()
+    monkeypatch.delattr("specfleet.batch.run.local_fleet")
+    job.flags = ["--target-model", roomy]
+    assert (job.run(), job.output.read_bytes()) == (3, saved)
+
+
 def test_a_mended_or_new_line_is_the_only_one_to_run(job):
     job.write([ask(0), "oops", ask(2)]).run()
     old, before = job.records(), job.num_sent()
