@@ -66,11 +66,20 @@ def test_a_row_is_right_and_the_same_beside_any_others(any_width, inputs, output
 
 
 def test_eight_bits_are_within_a_step_of_each_weight(any_width):
-    weight = random(70, 66) * torch.logspace(-2, 2, 70)[:, None]
-    errors = (Matrix(weight, None, lossy=True)(torch.eye(66)).T - weight).abs()
+    weight = random(70, 80) * torch.logspace(-2, 2, 70)[:, None]
+    errors = (Matrix(weight, None, lossy=True)(torch.eye(80)).T - weight).abs()
     steps = errors / weight.abs().amax(1, keepdim=True) * 127
     assert 0.1 < steps.mean() < 0.26
     assert steps.max() < 0.51
+
+
+@pytest.mark.parametrize("x", [torch.ones(7, 4096), random(7, 4096) ** 9, torch.zeros(1, 4096)])
+def test_integer_sums_neither_overflow_nor_lose_small_inputs(any_width, x):
+    weight = random(5, 4096).sign()
+    weight[0], before = 1, x.clone()
+    errors = (Matrix(weight, None, lossy=True)(x) - x @ weight.T).abs()
+    assert (errors <= 0.005 * x.abs().amax(1, keepdim=True) + 1e-4 * x.abs().sum(1, True)).all()
+    assert torch.equal(x, before)
 
 
 @pytest.mark.parametrize("family", ["mistral", "qwen3"])

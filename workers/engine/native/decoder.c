@@ -125,31 +125,31 @@ int forward(const Model *model, const Batch *batch, float *embedded, float *logi
   int rows = batch->num_rows, width = model->head->inputs, longest = 0;
   for (int s = 0; s < batch->num_segments; s++) longest = most(longest, batch->segments[s].num_keys);
   Rows x = {embedded, width}, turns = allocate(rows, model->dim);
-  Rows narrow = allocate(rows, most(width, shapes->output->inputs));
+  Rows slim = allocate(rows, most(width, shapes->output->inputs));
   Rows wide = allocate(rows, most(shapes->qkv->outputs, shapes->gate_up->outputs));
   Rows scores = allocate(threads * TILE_ROWS, longest);
-  int has_memory = turns.values && narrow.values && wide.values && scores.values;
+  int has_memory = turns.values && slim.values && wide.values && scores.values;
   if (has_memory)
 #pragma omp parallel num_threads(threads)
   {
     Rows own_scores = from(scores, omp_get_thread_num() * TILE_ROWS, 0);
     find_turns(model, batch, turns);
     for (const Layer *layer = model->layers; layer < model->layers + model->num_layers; layer++) {
-      norm_rows(model, x, layer->attention_norm, narrow, rows);
-      multiply(layer->qkv, narrow, wide, rows, 0);
+      norm_rows(model, x, layer->attention_norm, slim, rows);
+      multiply(layer->qkv, slim, wide, rows, 0);
       rotate_and_store(model, layer, batch, wide, turns);
-      attend_rows(model, layer, batch, wide, own_scores, narrow);
-      multiply(layer->output, narrow, x, rows, 1);
-      norm_rows(model, x, layer->mlp_norm, narrow, rows);
-      multiply(layer->gate_up, narrow, wide, rows, 0);
+      attend_rows(model, layer, batch, wide, own_scores, slim);
+      multiply(layer->output, slim, x, rows, 1);
+      norm_rows(model, x, layer->mlp_norm, slim, rows);
+      multiply(layer->gate_up, slim, wide, rows, 0);
       gate(wide, rows, layer->down->inputs);
       multiply(layer->down, wide, x, rows, 1);
     }
 #pragma omp for schedule(static)
     for (int r = 0; r < batch->num_logit_rows; r++)
-      rms_norm(row_of(x, batch->logit_rows[r]), model->norm, row_of(narrow, r), width, model->eps);
-    multiply(model->head, narrow, (Rows){logits, model->head->outputs}, batch->num_logit_rows, 0);
+      rms_norm(row_of(x, batch->logit_rows[r]), model->norm, row_of(slim, r), width, model->eps);
+    multiply(model->head, slim, (Rows){logits, model->head->outputs}, batch->num_logit_rows, 0);
   }
-  free(turns.values), free(narrow.values), free(wide.values), free(scores.values);
+  free(turns.values), free(slim.values), free(wide.values), free(scores.values);
   return has_memory;
 }

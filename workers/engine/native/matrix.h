@@ -17,7 +17,7 @@ typedef struct {
   int format, inputs, outputs;
 } Matrix;
 
-// INT8 keeps two inputs in a 32-bit word.
+// INT8 takes two inputs at a time, as 16-bit integers.
 INLINE int inputs_a_step(int format) { return format == INT8 ? 2 : 1; }
 INLINE int panel_bytes(int format) { return (format == FLOAT32 ? 2 : 1) * sizeof(floats); }
 
@@ -27,13 +27,13 @@ INLINE size_t group_bytes(const Matrix *m) {
 
 size_t packed_bytes(const Matrix *m) { return divide_up(m->outputs, GROUP) * group_bytes(m); }
 
-// One half of a panel, for the step's first or second input.
-INLINE floats unpack(const char *panel, int format, int input, int half) {
+// One half of a panel. For INT8, each lane is a pair of 16-bit integers.
+INLINE floats unpack(const char *panel, int format, int half) {
   if (format == FLOAT32) return ((const floats *)panel)[half];
   words word = *(const words *)panel;
   if (format == BFLOAT16) return half ? (floats)(word & 0xffff0000) : (floats)(word << 16);
-  // The lower bytes stay in as a fraction, which packing has allowed for.
-  if (format == INT8) return __builtin_convertvector((ints)(word << 8 * (3 - 2 * input - half)), floats);
+  if (format == INT8 && half) return (floats)((shorts)word >> 8);
+  if (format == INT8) return (floats)((shorts)(word << 8) >> 8);
 #if LANES == 16 && defined(__AVX512F__)
   return _mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)panel + half));
 #elif LANES == 8 && defined(__F16C__)
@@ -71,26 +71,14 @@ INLINE uint16_t float16_of(float exact) {
   return (bits_of(exact) >> 16 & 0x8000) | size;
 }
 
-// Four signed bytes, each rounded with the knowledge of what those below will add to it.
-INLINE uint32_t int8_word(const float values[4]) {
-  uint32_t word = 0;
-  float below = 0;
-  for (int i = 0; i < 4; i++) {
-    float digit = rintf(values[i] - below);
-    digit = digit > 127 ? 127 : digit >= -127 ? digit : -127;
-    word += (uint32_t)(int32_t)digit << 8 * i;
-    below = (digit + below) / 256;
-  }
-  return word;
-}
-
 INLINE void pack_lane(char *panel, int format, int lane, const float values[4]) {
   UNROLLED for (int half = 0; half < 2; half++) {
     if (format == FLOAT32) ((float *)panel)[half * LANES + lane] = values[half];
     if (format == FLOAT16) ((uint16_t *)panel)[half * LANES + lane] = float16_of(values[half]);
     if (format == BFLOAT16) ((uint16_t *)panel)[2 * lane + half] = bits_of(values[half]) >> 16;
   }
-  if (format == INT8) ((uint32_t *)panel)[lane] = int8_word(values);
+  if (format == INT8)
+    UNROLLED for (int i = 0; i < 4; i++) ((int8_t *)panel)[4 * lane + i] = rintf(values[i]);
 }
 
 INLINE void pack_as(const Matrix *m, const float *weights, int format) {
@@ -107,7 +95,7 @@ INLINE void pack_as(const Matrix *m, const float *weights, int format) {
         for (int i = 0; i < m->inputs; i++)
           largest = fabsf(rows[half][i]) > largest ? fabsf(rows[half][i]) : largest;
         factors[half] = 127 / largest;
-        m->scales[output] = largest / 127 * 0x1p-24f;  // `unpack` leaves it in the top byte
+        m->scales[output] = largest / 127;
       }
       char *panel = m->weights + first / GROUP * group_bytes(m);
       panel += first % GROUP / PANEL * panel_bytes(format);
@@ -120,7 +108,7 @@ INLINE void pack_as(const Matrix *m, const float *weights, int format) {
     }
 }
 
-// `weights` is [outputs, inputs]. INT8 needs an even number of inputs.
+// `weights` is [outputs, inputs]. INT8 needs a multiple of 16 inputs.
 void pack(const Matrix *m, const float *weights) {
   if (m->format == FLOAT32) pack_as(m, weights, FLOAT32);
   if (m->format == BFLOAT16) pack_as(m, weights, BFLOAT16);

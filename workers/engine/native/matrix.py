@@ -27,7 +27,7 @@ class Matrix(ctypes.Structure):
         """Takes the smallest format that holds `weight` exactly, or if `lossy`, 8 bits."""
         self._library, weight = library(), weight.contiguous()
         self.outputs, self.inputs = weight.shape
-        if lossy and self.inputs % 2 == 0:
+        if lossy and self.inputs % 16 == 0:
             self.format = _INT8
         else:
             self.format = self._library.exact_format(address(weight), c_size_t(weight.numel()))
@@ -37,7 +37,8 @@ class Matrix(ctypes.Structure):
         self._library.pack(byref(self), address(weight))
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x.contiguous()
+        # The integer kernel overwrites its input.
+        x = x.contiguous().clone() if self.format == _INT8 else x.contiguous()
         if x.dtype != torch.float32 or x.shape[-1] != self.inputs:
             raise ValueError(f"expected float32 rows of {self.inputs}, got {x.dtype} {x.shape}")
         y = x.new_empty((*x.shape[:-1], self.outputs))

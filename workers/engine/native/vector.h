@@ -26,6 +26,8 @@
 typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef uint32_t words __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int16_t shorts __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int16_t narrow __attribute__((vector_size(2 * LANES), aligned(2), may_alias));
 
 #define AT(pointer) (*(floats *)(pointer))
 
@@ -50,6 +52,22 @@ INLINE floats multiply_add(floats a, floats b, floats c) {
   return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
+#endif
+}
+
+// Each lane of `a` and `b` is two 16-bit integers. Adds both their products to that lane of `c`.
+INLINE ints multiply_pairs(ints a, ints b, ints c) {
+#if LANES == 16 && defined(__AVX512VNNI__)
+  return (ints)_mm512_dpwssd_epi32((__m512i)c, (__m512i)a, (__m512i)b);
+#elif LANES == 16 && defined(__AVX512BW__)
+  return c + (ints)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+#elif LANES == 8 && defined(__AVX2__)
+  return c + (ints)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+#elif LANES == 4 && defined(__x86_64__)
+  return c + (ints)_mm_madd_epi16((__m128i)a, (__m128i)b);
+#else
+  ints low_a = (ints)((words)a << 16) >> 16, low_b = (ints)((words)b << 16) >> 16;
+  return c + low_a * low_b + (a >> 16) * (b >> 16);
 #endif
 }
 
