@@ -88,10 +88,10 @@ class Lifecycle:
     def _check_past(self) -> None:
         if (self.ticket.strikes or 0) >= CONDEMNED:
             raise RequestError("internal", f"{CONDEMNED} orchestrators died while they ran it")
-        if any(event.get("type") == "lost" for event in self.results.events):
+        if self.results.is_damaged:
             raise RequestError(
                 "unavailable",
-                "its orchestrator left, and the events to go on from were deleted; "
+                "its orchestrator left, and the events to go on from were changed; "
                 "send the request again under a new id",
             )
 
@@ -165,6 +165,7 @@ class Lifecycle:
     async def _start(self, prepared: Prepared, watch: Watch) -> RequestState:
         admission, fingerprint = self._admission, ""
         max_context = admission.card.max_context
+        await self._wait_for_target()  # again, since it may have left while a suspect queued
         if target := self._fleet.router.longest_target():
             fingerprint, max_context = target.fingerprint, min(max_context, target.max_context)
         state = admission.admit(prepared, self.ticket.key, max_context)

@@ -30,7 +30,7 @@ class Presence:
     @property
     def is_in_doubt(self) -> bool:
         """Redis was away or lost its data, so another member's silence may be no death."""
-        return time.monotonic() < self._doubt_until
+        return self._has_been_away or time.monotonic() < self._doubt_until
 
     @property
     def has_peer(self) -> bool:
@@ -43,16 +43,15 @@ class Presence:
 
     async def find_workers(self) -> None:
         members = {member.name: member for member in await self._registry.members()}
-        if self._announced_at is not None:
-            patience_s = min(self._settings.orchestrator.lease_s, self._settings.member_ttl_s)
-            now = time.monotonic()
-            if self._name not in members or now - self._announced_at > 0.6 * patience_s:
-                self._doubt_until = now + _RECONNECT_S
+        if self._announced_at is not None and self._name not in members:
+            self._doubt_until = time.monotonic() + _RECONNECT_S
         self._members = self._members | members if self.is_in_doubt else members
         self._router.update(list(self._members.values()))
 
     async def announce(self, load: int, *, takes_requests: bool) -> None:
         await self._registry.announce(self._describe(load), self._settings.member_ttl_s)
+        if self._has_been_away:
+            self._doubt_until = time.monotonic() + _RECONNECT_S
         self._announced_at = time.monotonic()
         if takes_requests or not self.has_peer:
             await self._publish_fleet(takes_requests)
@@ -61,6 +60,12 @@ class Presence:
         await self._registry.leave(self._name)
         if all(member.role != "orchestrator" for member in await self._registry.members()):
             await self._streams.redis.delete(self._streams.keys.fleet)
+
+    @property
+    def _has_been_away(self) -> bool:
+        patience_s = min(self._settings.orchestrator.lease_s, self._settings.member_ttl_s)
+        since = self._announced_at
+        return since is not None and time.monotonic() - since > 0.6 * patience_s
 
     async def _publish_fleet(self, takes_requests: bool) -> None:
         redis, keys = self._streams.redis, self._streams.keys

@@ -40,10 +40,11 @@ class ResultLog:
     ) -> None:
         self.id = submission.id or ticket.key
         self.events: list[Event] = []
+        self.is_damaged = False  # someone has deleted or added events
         self.on_failure: Callable[[Exception], None] = lambda _: None
         self._streams, self._owner, self._ticket = streams, owner, ticket
         self._submission, self._ttl_s = submission, ttl_s
-        self._num_written = 0
+        self._num_written = self._num_missing = 0
         self._writer: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
 
@@ -57,9 +58,13 @@ class ResultLog:
         if length:
             key = self._streams.keys.results(self.id)
             written = await persist(lambda: self._streams.read(key, "0", block=False))
-            by_id = {entry.id: entry.text() for entry in written}
-            self.events = [by_id.get(f"{n}-0", {"type": "lost"}) for n in range(1, length + 1)]
-            self._num_written = length
+            self.events = [entry.text() for entry in written]
+            self.is_damaged = not all(
+                entry.id == f"{n}-0" and "crc" in event
+                for n, (entry, event) in enumerate(zip(written, self.events, strict=True), 1)
+            )
+            self._num_written = len(written)
+            self._num_missing = length - len(written) if self.is_damaged else 0
         return Opened(*rest)
 
     async def append(self, event: Event) -> None:
@@ -106,9 +111,11 @@ class ResultLog:
             batch = self.events[after : after + MAX_UNWRITTEN]
             ttl_s = self._ttl_s if batch[-1]["type"] in _LAST else 0
             flat = chain.from_iterable((2 * len(e), *chain(*e.items())) for e in batch)
-            length, *crc = await self._run("append", after, self._crc(after), ttl_s, *flat)
+            expected = after + self._num_missing, self._crc(after)
+            length, *crc = await self._run("append", *expected, ttl_s, *flat)
             await self._check(length)
-            if length > len(self.events) or crc[0].decode() != self._crc(length):
+            length -= self._num_missing
+            if not 0 <= length <= len(self.events) or crc[0].decode() != self._crc(length):
                 raise NotOursError  # if the entry is ours again, it is taken over afresh
             # If Redis has lost the stream's tail, this goes back and the same events are
             # written again, because readers have already passed their ids.
@@ -117,6 +124,7 @@ class ResultLog:
     async def _check(self, length: int) -> None:
         if length == _ID_IN_USE and self.id != self._ticket.key:
             taken, self.id, self.events, self._num_written = self.id, self._ticket.key, [], 0
+            self._num_missing = 0
             message = f"id: {taken!r} is in use by another request; choose a new id"
             self._add(events.error(RequestError("invalid_request", message)))
             await self._write()

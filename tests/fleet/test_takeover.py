@@ -176,13 +176,17 @@ def test_a_request_that_kills_orchestrators_ends_and_its_neighbours_do_not(fleet
         ends_as_a_calm_run_would(fleet, request_id)
 
 
-def test_events_that_a_reader_deleted_end_a_takeover_in_an_error(fleet, start, die_at):
-    key = f"{fleet.namespace}:results:{fleet.send(id='thinned', **ENDLESS)}"
+@pytest.mark.parametrize("how", ["deleted", "added"])
+def test_events_that_someone_changed_end_a_takeover_in_an_error(fleet, start, die_at, how):
+    key = f"{fleet.namespace}:results:{fleet.send(id=how, **ENDLESS)}"
     die_at(lambda results, _: len(results.events) == 3)
-    fleet.redis.xdel(key, "1-0")
+    if how == "deleted":
+        fleet.redis.xdel(key, "1-0")
+    else:
+        fleet.redis.xadd(key, {"note": "mine"})
     start()
     wait_until(lambda: fleet.redis.ttl(key) > 0)
-    assert fleet.entries("thinned")[-1][1]["code"] == "unavailable"
+    assert fleet.entries(how)[-1][1]["code"] == "unavailable"
 
 
 def test_one_that_stops_hands_over_without_waiting_for_a_lease(redis_url, roomy):
