@@ -13,6 +13,8 @@ from chaos import workload
 from chaos.stage import KEYS, BrokenPromiseError, Stage, staged
 
 _WINDOW = 48
+# A cache's pages become resident as they are first used, so it must fill before the first measure.
+_FLAGS = {"result_ttl_s": 1, "target.kv_cache_gb": 0.002, "draft.kv_cache_gb": 0.002}
 _REPLIES = KEYS.replies("soak")
 # Allocators keep some of what is freed. A leak of 1 kB a request would exceed this.
 _SLACK_BYTES = 8 * 2**20
@@ -30,7 +32,7 @@ def main(
     seed: int = 0,
 ) -> None:
     rng, first = random.Random(seed), requests // 10
-    with staged({"orchestrator": 1, "target": 1, "draft": 1}, {"result_ttl_s": 1}) as stage:
+    with staged({"orchestrator": 1, "target": 1, "draft": 1}, _FLAGS) as stage:
         outcomes = _serve(stage, rng, range(first))
         before = _measure(stage)
         outcomes += _serve(stage, rng, range(first, requests))
@@ -68,7 +70,8 @@ def _serve(stage: Stage, rng: random.Random, numbers: range) -> Counter[str]:
         if number % 20 == 4:
             redis.xadd(KEYS.cancel, {"id": body["id"]})
         if (number + 1) % 1000 == 0:
-            print(f"sent {number + 1}", flush=True)
+            sizes = ", ".join(f"{name} {size / 2**20:.1f}" for name, size in _memory(stage).items())
+            print(f"sent {number + 1}; MiB: {sizes}", flush=True)
     stage.wait_until(lambda: num_ended() == len(numbers), "the last requests to end")
     return outcomes
 
@@ -78,13 +81,19 @@ def _measure(stage: Stage) -> Holdings:
     stage.wait_until(lambda: not redis.keys(KEYS.results("*")), "results to expire")
     stage.wait_until(lambda: not redis.xlen(KEYS.cancel), "cancels to be dropped")
     stage.wait_until(lambda: not any(m["load"] for m in stage.members()), "members to be idle")
+    inboxes = redis.keys(KEYS.inbox("*"))
+    stage.wait_until(lambda: not any(map(redis.xlen, inboxes)), "read messages to be deleted")
     sizes = {"stream": redis.xlen, "hash": redis.hlen, "set": redis.scard}
     return Holdings(
         {key: sizes.get(redis.type(key), lambda _: 1)(key) for key in redis.keys("*")},
         {m["role"]: m["free_kv_tokens"] for m in stage.members() if m["role"] != "orchestrator"},
-        {actor.role: psutil.Process(actor.process.pid).memory_info().rss for actor in stage.actors}
-        | {"Redis": redis.info("memory")["used_memory"]},
+        _memory(stage),
     )
+
+
+def _memory(stage: Stage) -> dict[str, int]:
+    resident = {str(a.role): psutil.Process(a.process.pid).memory_info().rss for a in stage.actors}
+    return {**resident, "Redis": stage.redis.info("memory")["used_memory"]}
 
 
 if __name__ == "__main__":

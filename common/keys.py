@@ -43,7 +43,8 @@ class Keys:
         return f"{self.namespace}:replies:{name}"
 
     def deaths(self, entry_key: str) -> str:
-        return f"{self.namespace}:deaths:{entry_key}"
+        """The same for every run of an entry, which is named after a slash."""
+        return f"{self.namespace}:deaths:{entry_key.partition('/')[0]}"
 
     def results(self, request_id: str) -> str:
         return f"{self.namespace}:results:{request_id}"

@@ -3,6 +3,7 @@
 import asyncio
 from contextlib import AsyncExitStack, suppress
 from dataclasses import dataclass
+from itertools import count
 
 import structlog
 
@@ -25,6 +26,7 @@ from orchestrator.state import RequestState
 from orchestrator.watch import Watch
 
 log = structlog.get_logger()
+_runs = count(1)
 
 
 @dataclass(frozen=True)
@@ -102,7 +104,10 @@ class Lifecycle:
                 return state
             fingerprint, jumps = self._check_fingerprint(), self._admission.jumps(state)
             watch.started(state)
-            rounds = Rounds(self._fleet, self.ticket.key, state, jumps, fingerprint, watch)
+            # We may have served this entry before Redis lost its tail, and the replies of that
+            # time may come back too. Rounds count from 1 again, so the jobs need another name.
+            key = f"{self.ticket.key}/{next(_runs)}"
+            rounds = Rounds(self._fleet, key, state, jumps, fingerprint, watch)
             held.callback(rounds.close)
             while not state.finish_reason:
                 try:

@@ -6,6 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
+from orchestrator.exchange import Exchange
 from orchestrator.leases import CONDEMNED, Leases
 from orchestrator.result_log import ResultLog
 from tests.support.fleet import Fleet, scores, wait_until
@@ -187,6 +188,29 @@ def test_events_that_someone_changed_end_a_takeover_in_an_error(fleet, start, di
     start()
     wait_until(lambda: fleet.redis.ttl(key) > 0)
     assert fleet.entries(how)[-1][1]["code"] == "unavailable"
+
+
+def test_replies_from_an_owners_earlier_run_of_a_request_are_not_believed(
+    fleet, start, monkeypatch
+):
+    """As when Redis comes back with an entry that had ended, and with messages that were read."""
+    replies, deliver = [], Exchange._deliver
+
+    def deliver_old_ones_first(exchange, reply):
+        for old in [old for old in replies if old.round == reply.round]:
+            deliver(exchange, old)
+        replies.append(reply)
+        deliver(exchange, reply)
+
+    start()
+    with monkeypatch.context() as patch:
+        patch.setattr(Exchange, "_deliver", deliver_old_ones_first)
+        request_id = fleet.send(**ENDLESS, speculation="off")
+        goes_on(fleet, request_id)
+        lane = f"{fleet.namespace}:requests"
+        fleet.redis.xclaim(lane, "orchestrators", "nobody", 0, [request_id], justid=True)
+        goes_on(fleet, request_id)
+    ends_as_a_calm_run_would(fleet, request_id)
 
 
 def test_one_that_stops_hands_over_without_waiting_for_a_lease(redis_url, roomy):
