@@ -4,6 +4,7 @@ import json
 import random
 from collections import Counter
 from dataclasses import dataclass
+from functools import partial
 from typing import Annotated
 
 import psutil
@@ -60,12 +61,16 @@ def _serve(stage: Stage, rng: random.Random, numbers: range) -> Counter[str]:
             redis.xdel(_REPLIES, entry_id)
         return outcomes.total()
 
+    def has_room(num_sent: int) -> bool:
+        return num_sent - num_ended() < _WINDOW
+
     for num_sent, number in enumerate(numbers):
         if num_sent - outcomes.total() >= _WINDOW:
-            stage.wait_until(lambda n=num_sent: n - num_ended() < _WINDOW, "any request to end")
+            stage.wait_until(partial(has_room, num_sent), "any request to end")
         body = workload.request(rng, max_tokens=8) | {"id": f"soak-{number}", "reply_to": "soak"}
         # Every way to end is a way to leave something behind.
-        body |= {1: {"max_tokenz": 1}, 2: {"timeout_s": rng.random()}}.get(number % 20, {})
+        endings: dict[int, workload.Body] = {1: {"max_tokenz": 1}, 2: {"timeout_s": rng.random()}}
+        body |= endings.get(number % 20, {})
         redis.xadd(KEYS.batch if number % 20 == 3 else KEYS.requests, {"json": json.dumps(body)})
         if number % 20 == 4:
             redis.xadd(KEYS.cancel, {"id": body["id"]})

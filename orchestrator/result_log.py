@@ -110,7 +110,7 @@ class ResultLog:
         while (after := self._num_written) < len(self.events):
             batch = self.events[after : after + MAX_UNWRITTEN]
             ttl_s = self._ttl_s if batch[-1]["type"] in _LAST else 0
-            flat = chain.from_iterable((2 * len(e), *chain(*e.items())) for e in batch)
+            flat = [item for e in batch for item in (str(2 * len(e)), *chain(*e.items()))]
             expected = after + self._num_missing, self._crc(after)
             length, *crc = await self._run("append", *expected, ttl_s, *flat)
             await self._check(length)

@@ -23,8 +23,8 @@ async def test_an_inbox_gives_each_message_once_and_skips_rubbish(redis_url):
         await inbox.send(streams, "w", sent[2:])
         assert await streams.redis.ttl(streams.keys.inbox("w")) > 0
         mail = inbox.Inbox(streams, "w")
-        assert await mail.receive(block=True) == sent
-        assert await mail.receive(block=False) == []
+        assert await mail.receive() == sent
+        assert await mail.receive() == []
 
 
 async def test_a_large_reply_arrives_whole(redis_url):

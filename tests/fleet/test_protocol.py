@@ -104,7 +104,8 @@ def test_finished_requests_leave_nothing_behind(fleet):
         )
     )
     assert fleet.redis.xlen(f"{fleet.namespace}:requests") == 0
-    assert not any(fleet.redis.xlen(key) for key in fleet.redis.keys(f"{fleet.namespace}:inbox:*"))
+    inboxes = fleet.redis.keys(f"{fleet.namespace}:inbox:*")
+    wait_until(lambda: not any(map(fleet.redis.xlen, inboxes)))  # after an idle second
 
 
 def test_the_fleet_key_describes_the_fleet(fleet):

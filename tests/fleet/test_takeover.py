@@ -222,8 +222,8 @@ def test_one_that_stops_hands_over_without_waiting_for_a_lease(redis_url, roomy)
         fleet.orchestrator.stop()
         goes_on(fleet, running)
         fleet.cancel(running)
-        assert fleet.result(waiting)["finish_reason"] == "length"
-        ends_as_a_calm_run_would(fleet, running)
+        # Nothing new is sent: on fakeredis, the stopped one's blocked read could still take it.
+        assert fleet.result(waiting)["token_ids"] == fleet.result(running)["token_ids"][:2]
 
 
 def test_the_last_one_drains_what_runs_and_leaves_the_rest_queued(any_redis, roomy):
