@@ -45,4 +45,4 @@ def _slope(start: tuple[int, float], end: tuple[int, float]) -> float:
 
 
 # For a member that has measured nothing.
-UNKNOWN = Costs((1, 8), (1.0, 1.0))
+UNKNOWN = Costs((1, 8), (0.1, 0.1))

@@ -1,12 +1,12 @@
 """Gets one request its draft trees: from a drafter, or else by lookup alone."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 from common.drafting.growth import Growth
 from common.drafting.limits import TreeLimits
 from common.drafting.lookup import Lookup
-from common.messages import Drafted, DraftJob
+from common.messages import Drafted, DraftJob, Failed
 from common.sampling import Draws
 from common.tree import TokenTree
 from orchestrator.ahead import reroot
@@ -17,11 +17,12 @@ from orchestrator.route import Route
 from orchestrator.routing import Worker
 from orchestrator.state import RequestState
 
-# An answer is taken to go on for at most this long, in deciding whether to read its prompt.
+# In deciding whether to read a prompt, its answer is taken to go on this long, or as long again.
 _EXPECTED_TOKENS = 128
 # A draft is late after this many plain rounds, its own steps, and times its prompt's reading.
 _LATE_ROUNDS, _LATE_STEPS, _LATE_PREFILLS = 2, 16, 3
 _MIN_DEADLINE_S = 0.05
+_NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,8 @@ class Drafting:
         self._traceparent = traceparent
         self._deaths = Deaths(fleet.exchange.streams, key, "draft")
         self._route: Route | None = None
-        self._is_late = self._is_suspect = False
+        self._is_late = self._is_suspect = self._has_failed = False
+        self._unread_s = 0.0  # what the drafter may still need for the tokens sent to it
         self._hit_rate: Average | None = None  # of the drafter's first guess, on this request
         self._first_guess: int | None = None  # this round's
         self._lookup = Lookup()
@@ -54,13 +56,13 @@ class Drafting:
         ):
             await self._leave(route)
         if route := self._route:
-            self._is_late &= route.collect() is None
+            self._is_late &= route.collect() is None and route.worker.is_resting
             drafter = None if self._is_late else route.worker
         elif self._deaths.count < MAX_DEATHS:
             drafter = self._fleet.router.choose("draft", len(state.tokens) + 1, state)
         else:
             drafter = None
-        if drafter is None or drafter.is_resting:
+        if drafter is None or drafter.is_resting or self._has_failed:
             return None
         if target.member.tree_rows:
             return drafter
@@ -73,34 +75,33 @@ class Drafting:
         self, drafter: Worker, target: Worker, limits: TreeLimits, number: int, traceparent: str
     ) -> Draft | None:
         state, load = self._state, target.as_load()
+        self._unread_s += self._reading_s(drafter)  # before a new route notes the prompt as sent
         route = self._route = self._route or Route(self._fleet.exchange, drafter, self._key, state)
-        ahead = self._drafts_ahead(drafter, target)
-        ready, reading_s = None, self._reading_s(drafter)
+        ahead, ready = self._drafts_ahead(drafter, target), None
         if route.asked and route.asked.ahead and route.num_held:
             wait_price = limits.step_price + self._budget.rate(load) * drafter.hop_s
             ready = reroot(route.asked.ahead, state.tokens[route.num_held :], limits, wait_price)
-        elif (
-            ahead
-            and not route.num_held
-            and not state.stats.target_passes
-            and not target.member.tree_rows
-        ):
+        elif ahead and not (route.num_held or state.stats.target_passes or target.member.tree_rows):
             ready = TokenTree()  # both read the prompt at once
         deadline_s = self._deadline_s(route, load, target)
         options = {"limits": limits, "ahead": ahead, "alone": self._is_suspect}
         route.ask(partial(DraftJob, round=number, traceparent=traceparent, **options))
         if ready is not None:
             return self._usable(ready, [], limits)
-        reply = await route.answer(deadline_s + _LATE_PREFILLS * reading_s * drafter.load)
+        reply = await route.answer(deadline_s + _LATE_PREFILLS * self._unread_s * drafter.load)
+        self._unread_s = 0.0
         if route.asked and route.unanswered:
             self._is_late = True
             drafter.rest(deadline_s, late=route.asked)
+        self._has_failed = isinstance(reply, Failed)
         if not isinstance(reply, Drafted):
             return None
-        self._is_suspect, self._first_guess = False, reply.first_guess
-        return (
-            self._usable(reply.tree, reply.draws, limits) if reply.first_guess is not None else None
-        )
+        self._is_suspect = False
+        if reply.first_guess is None:
+            self._first_guess = _NO_TOKEN
+            return None
+        self._first_guess = reply.first_guess
+        return self._usable(reply.tree, reply.draws, limits)
 
     @property
     def num_unindexed(self) -> int:
@@ -133,7 +134,7 @@ class Drafting:
 
     async def _leave(self, route: Route) -> None:
         self.close()
-        self._is_late = False
+        self._is_late = self._has_failed = False
         if route.asked and route.unanswered and not route.worker.alive:
             name = route.worker.member.name
             await self._deaths.record(name, 0, had_started=route.asked.has_started)
@@ -144,10 +145,12 @@ class Drafting:
         hit_rate = self._hit_rate or drafter.hit_rates[state.setup.kind]
         saved_s = self._budget.drafter_saves_s(target, own, hit_rate.value)
         reading_s = self._reading_s(drafter)
-        if saved_s * min(state.num_remaining, _EXPECTED_TOKENS) > reading_s:
+        num_expected = min(state.num_remaining, max(_EXPECTED_TOKENS, state.num_output_tokens))
+        if saved_s * num_expected > reading_s:
             return True
-        # One that has been guessing badly is tried again now and then.
-        could_pay = self._budget.drafter_saves_s(target, own, 1.0) * state.num_remaining > reading_s
+        # One that has been guessing badly, or slow to reach, is tried again now and then.
+        at_best_s = self._budget.drafter_saves_s(target, replace(own, hop_s=0.0), 1.0)
+        could_pay = at_best_s * state.num_remaining > reading_s
         return could_pay and drafter.take_trial(reading_s + own.plain_s)
 
     def _reading_s(self, drafter: Worker) -> float:
@@ -155,9 +158,8 @@ class Drafting:
         state, route, costs = self._state, self._route, drafter.member.costs
         if route and route.num_held:
             return costs(len(state.tokens) - route.num_held) - costs(1)
-        return costs(
-            max(1, drafter.prefixes.num_missing(state.tokens, state.setup.cache_salt))
-        ) - costs(1)
+        num_missing = drafter.prefixes.num_missing(state.tokens, state.setup.cache_salt)
+        return costs(max(1, num_missing)) - costs(1)
 
     def _deadline_s(self, route: Route, load: Load, target: Worker) -> float:
         """A first job may have a grammar to compile. A dropped draw would bias `rejection`."""

@@ -34,7 +34,8 @@ class Lockstep:
         if not self._awaited:
             self._open()
 
-    async def arrive(self, request: str) -> None:
+    async def arrive(self, request: str, pass_s: float = 0.0) -> None:
+        """The hold outlasts a pass, or two groups that have come apart would never meet."""
         if self._some_answered and self._unanswered:
             await asyncio.sleep(0)  # for the others whose replies came with its own
         if request not in self._awaited:
@@ -48,7 +49,9 @@ class Lockstep:
         if not self._awaited:
             self._open()
         elif self._timer is None:
-            self._timer = asyncio.get_running_loop().call_later(self._max_hold_s, self._open)
+            self._timer = asyncio.get_running_loop().call_later(
+                self._max_hold_s + pass_s, self._open
+            )
         await gate.wait()
 
     def _open(self) -> None:

@@ -38,7 +38,7 @@ class Worker:
             lambda: Average(0.9, weight=2, decay=0.95)
         )
         self._late: Asked | None = None
-        self._rests_until = self._next_trial_at = 0.0
+        self._rests_until = self._next_trial_at = self._hop_at = 0.0
 
     @property
     def load(self) -> int:
@@ -57,6 +57,9 @@ class Worker:
 
     def record_hop(self, seconds: float) -> None:
         """Follows the median, since some jobs wait out a pass that was under way."""
+        if (now := time.monotonic()) - self._hop_at < self.hop_s:
+            return  # the replies of one batch are one hop
+        self._hop_at = now
         self.hop_s = max(1e-5, self.hop_s * (1.1 if seconds > self.hop_s else 1 / 1.1))
 
     def rest(self, waited_s: float, late: Asked) -> None:

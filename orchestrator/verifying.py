@@ -68,7 +68,7 @@ class Verifying:
         route = self._route
         assert route
         worker, tree = route.worker, draft.tree
-        await worker.lockstep.arrive(self._key)
+        await worker.lockstep.arrive(self._key, worker.as_load().pass_s())
         if not worker.alive:
             return None
         job = partial(

@@ -201,7 +201,7 @@ class Call:
             not await self._streams.redis.exists(key) and await self._find_entry()
         )
         if newest := await self._streams.redis.xrevrange(key, count=1):
-            if position(os.fsdecode(newest[0][0])) < position(watch.cursors.get(key, "0-0")):
+            if position(os.fsdecode(newest[0][0] or "")) < position(watch.cursors.get(key, "0-0")):
                 self._unwatch()
         elif is_queued or await self._was_refused():
             if watch.cursors.get(key, "0-0") != "0-0":

@@ -38,7 +38,7 @@ class Held:
         self._check(known, ids[: len(known)])
         self._token_ids += ids[len(known) :]
         names = [name for name in ("token_ids", "logprobs", "text", "reasoning") if name in event]
-        piece = {name: self._rest(name, event[name]) for name in names}
+        piece: Event = {name: self._rest(name, event[name]) for name in names}
         if "tool_calls" in event:
             piece["tool_calls"] = list(filter(None, map(self._new_call, event["tool_calls"])))
         return event | piece if any(piece.values()) else None

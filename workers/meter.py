@@ -24,27 +24,43 @@ _FORGIVEN_S = 30.0
 class Meter:
     def __init__(self, points: dict[int, float]) -> None:
         self._rows, self._shape = list(points), list(points.values())
-        self._slowness, self._measured_at = 1.0, 0.0
+        self._slowness, self._measured_at = 1.0, time.monotonic()
+        self._next_probe_s = _FORGIVEN_S
 
     @property
     def costs(self) -> Costs:
         is_old = time.monotonic() - self._measured_at > _FORGIVEN_S
         slowness = min(self._slowness, 1.0) if is_old else self._slowness
-        return Costs.fit(zip(self._rows, (slowness * s for s in self._shape), strict=True))
+        # Not strict: the heartbeat's thread may read while a point is being added.
+        return Costs.fit(zip(self._rows, (slowness * s for s in self._shape), strict=False))
 
-    def record(self, num_rows: int, seconds: float) -> None:
+    def record(self, num_rows: int, seconds: float, *, has_prompt: bool = False) -> None:
         """Other loads on a machine slow all passes alike, so most of a surprise goes to all."""
         rows, shape = self._rows, self._shape
+        if num_rows > rows[-1] and has_prompt:
+            return  # its rows need no logits
+        if num_rows > 1.5 * rows[-1]:  # a GPU's curve may bend only past the probe's end
+            rows.append(num_rows)
+            shape.append(seconds / self._slowness)
         end = bisect_left(rows, num_rows, 1, len(rows) - 1)
-        along = min(1.0, (num_rows - rows[end - 1]) / (rows[end] - rows[end - 1]))
-        expected = self._slowness * ((1 - along) * shape[end - 1] + along * shape[end])
-        if num_rows > rows[-1]:
-            return  # a prompt, whose rows need no logits
+        along = (num_rows - rows[end - 1]) / (rows[end] - rows[end - 1])
+        expected = self._slowness * max(
+            shape[0] / 2, (1 - along) * shape[end - 1] + along * shape[end]
+        )
+        along = min(1.0, along)
         surprise = min(_MAX_SURPRISE, max(1 / _MAX_SURPRISE, seconds / expected))
         self._slowness *= surprise**_SPEED_GAIN
         shape[end - 1] *= surprise ** (_SHAPE_GAIN * (1 - along))
         shape[end] *= surprise ** (_SHAPE_GAIN * along)
-        self._measured_at = time.monotonic()
+        self._measured_at, self._next_probe_s = time.monotonic(), _FORGIVEN_S
+
+    def probe_again_if_unused(self, engine: Engine) -> None:
+        """Less and less often. The first probe may have met a busy machine."""
+        if time.monotonic() - self._measured_at > self._next_probe_s:
+            self._next_probe_s *= 4
+            for index, rows in enumerate(self._rows):
+                if rows <= min(_MIN_PROBED_ROWS, engine.max_context, engine.cache.pages.num_free):
+                    self._shape[index] = min(self._shape[index], _time_pass(engine, rows))
 
 
 def probe_costs(engine: Engine) -> Meter:

@@ -67,6 +67,7 @@ class Scheduler:
         self._sessions: dict[Key, Session] = {}  # oldest first
         self._suspects: dict[Key, Job] = {}  # jobs that are to run alone, in turn
         self._alone: Key | None = None  # the one whose turn it is
+        self._turn_at = 0.0  # when that began, or else when the next may
         self._replies: list[Reply] = []
         self._num_failed_passes = 0
 
@@ -122,10 +123,17 @@ class Scheduler:
                 self._accept(self._alone, job)
             if (own := self._sessions.get(self._alone)) and own.is_waiting:
                 return False
-        self._alone = next(iter(self._suspects), None)
-        if self._alone:
-            self._replies.append(Started(**reply_to(self._suspects[self._alone], self._name)))
-        return self._alone is not None
+            # The others get as long as it took, before the next suspect.
+            self._alone, self._turn_at = None, 2 * self._clock() - self._turn_at
+        now, others = self._clock(), self._sessions.values()
+        if not self._suspects or (
+            now < self._turn_at
+            and any(s.is_waiting or now - s.touched_at < RUNNING_S for s in others)
+        ):
+            return False
+        self._alone, self._turn_at = next(iter(self._suspects)), now
+        self._replies.append(Started(**reply_to(self._suspects[self._alone], self._name)))
+        return True
 
     def _accept(self, key: Key, job: Job) -> None:
         session = self._sessions.get(key)
@@ -134,6 +142,9 @@ class Scheduler:
             start = self._compilers.submit(self._compile_grammar, grammar) if grammar else None
             context = Context(job.setup, Sequence(self._engine.cache, job.setup.cache_salt), start)
             self._sessions[key] = Session(context, self._clock(), job)
+            return
+        if session and session.reply and not session.is_waiting and job == session.latest:
+            self._replies.append(session.reply)  # the repeat crossed it, or Redis lost it
             return
         if session and session.is_waiting:
             old = session.latest
@@ -207,10 +218,16 @@ class Scheduler:
             if session.latest.ahead
             and not session.is_waiting
             and not session.sequence.num_uncached
-            and session.task
-            and session.task.look_ahead()
+            and self._looks_ahead(session)
             and session.sequence.reserve(len(session.sequence.tree))
         ]
+
+    def _looks_ahead(self, session: Session) -> bool:
+        try:
+            return session.task is not None and session.task.look_ahead()
+        except Exception as error:
+            self._fail(session, error)
+            return False
 
     def _is_prefill(self, session: Session) -> bool:
         return session.sequence.num_uncached > min(_MAX_ROUND_TOKENS, self._prefill_chunk)
@@ -253,7 +270,7 @@ class Scheduler:
             except Exception as error:
                 self._fail(session, error)
         seconds = time.perf_counter() - started
-        self._meter.record(num_rows, seconds)
+        self._meter.record(num_rows, seconds, has_prompt=any(part[2] for part in parts))
         for session, _ in plan:
             session.busy_s += seconds
         for session, reply in replies:
@@ -286,7 +303,7 @@ class Scheduler:
             now = self._clock()
             times = {"held_s": now - session.touched_at, "busy_s": session.busy_s}
             reply = reply.model_copy(update=times)
-            session.is_waiting, session.touched_at = False, now
+            session.is_waiting, session.touched_at, session.reply = False, now, reply
         if reply:
             self._replies.append(reply)
 

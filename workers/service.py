@@ -124,6 +124,7 @@ class Worker:
             owners, members = self._scheduler.owners, await persist(registry.members)
             if self._role == "draft":
                 check_fit(me, members)  # it may have started before anyone who knows the target
+                self._meter.probe_again_if_unused(self._engine)
             now = time.monotonic()
             since = {owner: since.get(owner, now) for owner in owners - {m.name for m in members}}
             self._scheduler.tidy({owner for owner in since if now - since[owner] > _OWNER_GRACE_S})

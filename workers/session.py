@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from common.messages import Job
+from common.messages import Job, Reply
 from workers.context import Context
 from workers.engine.pages import Pages, pages_for
 from workers.engine.sequence import Sequence
@@ -17,6 +17,7 @@ class Session:
     is_waiting: bool = True  # for the answer to `latest`
     has_begun: bool = False  # `task` is that of `latest`
     task: Task | None = None
+    reply: Reply | None = None  # the last that was given
     busy_s: float = 0.0  # in the passes of `latest`
 
     @property

@@ -6,7 +6,7 @@ from typing import ClassVar
 from torch import Tensor
 
 from common.messages import Job, Verified, VerifyJob
-from common.tree import ROOT
+from common.tree import MAX_NODES, ROOT
 from workers.context import Context
 from workers.engine.engine import Engine
 from workers.role import Task, reply_to
@@ -31,7 +31,7 @@ class Target:
         context.commit(job.base, job.tokens, self.engine.vocab_size)
         # Any first part of a tree is a tree, with the same node numbers.
         room = self.engine.cache.capacity - length
-        context.sequence.tree = tree.subtree(range(min(len(tree), room)))
+        context.sequence.tree = tree.subtree(range(min(len(tree), room, MAX_NODES)))
         return _Verification(self.name, job, context)
 
 

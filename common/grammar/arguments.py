@@ -12,7 +12,7 @@ from common.grammar.schema_node import SchemaError, refusal
 Json = dict[str, Any]
 
 _MAX_DROPPED = 16
-_NO_ARGUMENTS = {"const": {}}
+_NO_ARGUMENTS: Json = {"const": {}}
 
 
 def arguments_schema(function: Function, whitespace: str, check: Callable[[Json], None]) -> Json:

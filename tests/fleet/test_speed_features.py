@@ -24,7 +24,7 @@ def steady_costs(monkeypatch):
         return Meter({1: scale, 8: scale, 16: 2 * scale})
 
     monkeypatch.setattr("workers.service.probe_costs", probe)
-    monkeypatch.setattr(Meter, "record", lambda *_: None)
+    monkeypatch.setattr(Meter, "record", lambda *_, **__: None)
     return {
         "target.tree_rows": None,
         "orchestrator.lookup": False,

@@ -82,6 +82,13 @@ def test_the_meter_follows_a_slower_machine_and_a_wrong_probe():
     assert (meter.costs(1), meter.costs(8)) == pytest.approx((2.0, 2.5), rel=0.05)
 
 
+def test_the_meter_learns_where_a_flat_curve_bends():
+    meter = Meter({1: 0.015, 256: 0.016})
+    meter.record(4096, 1.0, has_prompt=True)
+    meter.record(2048, 0.12)
+    assert (meter.costs(256), meter.costs(2048)) == pytest.approx((0.016, 0.12))
+
+
 def test_a_tree_drafted_ahead_is_used_unless_waiting_would_pay():
     chances = [math.log(chance) for chance in (0.9, 0.1, 0.5, 0.9, 0.3, 0.01)]
     ahead = TokenTree([5, 6, 7, 8, 9, 4], [ROOT, ROOT, 0, 2, 3, 2], chances, [False] * 6)

@@ -51,7 +51,7 @@ class Harness:
             "w",
             self.engine,
             role("w", self.engine),
-            SimpleNamespace(costs=Costs((1, 8, 16), (1.0, 1.0, 2.0)), record=lambda *_: None),
+            SimpleNamespace(costs=Costs((1, 8, 16), (1.0, 1.0, 2.0)), record=lambda *_, **__: None),
             compile_grammar,
             prefill_chunk,
             lambda: self.now,
@@ -138,8 +138,8 @@ def test_a_worker_without_the_base_asks_for_the_whole_context(tiny):
 def test_a_job_that_is_sent_twice_has_the_same_answer(tiny):
     target = Harness(tiny)
     (first,) = target.ask(verify("a", [5, 6]), verify("a", [5, 6]))
-    (again,) = target.ask(verify("a", [5, 6]))
-    assert again.model_copy(update={"busy_s": first.busy_s}) == first
+    assert target.ask(verify("a", [5, 6])) == [first]
+    assert target.passes == [[2]]
 
 
 @pytest.mark.parametrize(
@@ -280,6 +280,16 @@ def test_a_suspect_is_announced_before_it_runs_and_runs_alone(tiny):
         steps.append([(type(reply), reply.request) for reply in target.scheduler.take_replies()])
     assert steps[:4] == [[(kind, n)] for n in ("first", "second") for kind in (Started, Verified)]
     assert target.passes == [[1], [1], [1]]
+
+
+def test_others_get_their_passes_between_two_suspects(tiny):
+    target = Harness(tiny)
+    target.sabotage = lambda batch: setattr(target, "now", target.now + 1)
+    jobs = [
+        changed(verify(name, [5]), alone=name != "plain") for name in ("first", "second", "plain")
+    ]
+    verdicts = [reply.request for reply in target.ask(*jobs) if isinstance(reply, Verified)]
+    assert verdicts == ["first", "plain", "second"]
 
 
 def test_a_bulk_request_gives_its_kv_to_a_later_interactive_one(tiny):
