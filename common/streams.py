@@ -139,8 +139,10 @@ async def _ping(redis: Redis) -> None:
 
 
 def is_transient(error: Exception) -> bool:
-    is_reply = isinstance(error, exceptions.ResponseError)
-    return isinstance(error, TRANSIENT) or (is_reply and str(error).startswith(_TRANSIENT_REPLIES))
+    if not isinstance(error, exceptions.ResponseError) or isinstance(error, TRANSIENT):
+        return isinstance(error, TRANSIENT)
+    # In a pipeline, redis-py puts words of its own first.
+    return str(error).rpartition("of pipeline caused error: ")[2].startswith(_TRANSIENT_REPLIES)
 
 
 async def persist(operation: Callable[[], Awaitable[T]]) -> T:
@@ -171,7 +173,9 @@ def _warn_of_outage(cause: str, period: int) -> None:
 
 def without_secrets(url: str) -> str:
     parts = urlsplit(url)
-    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path.rpartition('@')[2]}"
+    if url.count("@") > parts.netloc.count("@"):  # a password with a bare / ? or # in it
+        return f"{parts.scheme}://(hidden)"
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
 
 
 def parse_entries(reply: Any) -> list[Entry]:

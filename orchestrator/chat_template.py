@@ -32,6 +32,12 @@ class ChatTemplate:
         added = tokenizer.get_added_vocab()
         tokens = sorted((token for token in added if token.strip()), key=len, reverse=True)
         self._added_tokens = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
+        # transformers would keep as text only the special tokens and those that the template names.
+        named = f"{template or tokenizer.chat_template}"
+        tokenizer.chat_control_tokens = [
+            *(tokenizer.chat_control_tokens or ()),
+            *(token for token in tokens if token in named or re.fullmatch("<.+>", token)),
+        ]
         system = {"role": "system", "content": "probe-system"}
         self._has_system = "probe-system" in self._try([system, {"role": "user", "content": "?"}])
         self.call_format = self._find_format(added)
@@ -60,12 +66,8 @@ class ChatTemplate:
                 return CallFormat("hermes", *tags)
             if '{"name": "f", "parameters": {}}' in text:
                 return CallFormat("llama3", added.get(PYTHON_TAG, PYTHON_TAG))
-        # Our description is a message like any other, so its tags may have been made text.
-        seen = []
-        with suppress(Exception):
-            message = {"role": "user", "content": OPEN_TAG + CLOSE_TAG}
-            seen = self._apply([message], sanitize_control_tokens=True, return_dict=False)
-        return CallFormat("list", *tags) if set(tags) <= set(seen) else CallFormat("list")
+        # Our description is a message like any other, so its tags are text.
+        return CallFormat("list")
 
     def _try(self, messages: list[Json], **options: Any) -> str:
         try:

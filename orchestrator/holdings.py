@@ -1,6 +1,7 @@
 """The requests that this orchestrator holds: taking them in, and letting them go."""
 
 import asyncio
+from collections import Counter
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import partial
@@ -21,7 +22,7 @@ from orchestrator.slots import Slots
 
 # Past these, entries wait in Redis, where they cost us no memory and any orchestrator gets them.
 MAX_WAITING_BULK = 256
-MAX_HELD_BYTES = 256 * 2**20
+MAX_HELD_BYTES = 256 * 2**20  # in each lane
 # Decoding a larger entry could hold up running requests.
 _SMALL_BYTES = 2**16
 
@@ -47,7 +48,9 @@ class Holdings:
         )
         self._held: dict[str, Held] = {}  # by the ticket's key
         self._arriving: dict[str, Ticket] = {}
-        self._num_bytes = self._num_bulk = 0
+        # By lane, or waiting bulk entries could keep out the interactive ones that they wait for.
+        self._num_bytes: Counter[bool] = Counter()
+        self._num_bulk = 0
 
     def __len__(self) -> int:
         return len(self._held)
@@ -61,7 +64,7 @@ class Holdings:
 
     def has_room(self, lane: Lane) -> bool:
         max_bulk = self._settings.orchestrator.max_running + MAX_WAITING_BULK
-        return self._num_bytes < MAX_HELD_BYTES and not (
+        return self._num_bytes[lane.is_bulk] < MAX_HELD_BYTES and not (
             lane.is_bulk and self._num_bulk >= max_bulk
         )
 
@@ -101,7 +104,7 @@ class Holdings:
         lifecycle = Lifecycle(self._shared, slots, ticket, results)
         task = asyncio.create_task(lifecycle.run(submission))
         self._held[ticket.key] = Held(lifecycle, task, entry.size)
-        self._num_bytes += entry.size
+        self._num_bytes[ticket.lane.is_bulk] += entry.size
         self._num_bulk += ticket.lane.is_bulk
         task.add_done_callback(lambda _: self._forget(ticket))
         if isinstance(submission.request, Request):
@@ -127,7 +130,7 @@ class Holdings:
 
     def _forget(self, ticket: Ticket) -> None:
         held = self._held.pop(ticket.key)
-        self._num_bytes -= held.size
+        self._num_bytes[ticket.lane.is_bulk] -= held.size
         self._num_bulk -= ticket.lane.is_bulk
         if not held.task.cancelled() and (error := held.task.exception()):
             # Its entry is still ours, so it comes back as a takeover.

@@ -102,7 +102,7 @@ class Lifecycle:
             state = await self._begin(request, watch, held)
             if state.finish_reason:
                 return state
-            fingerprint, jumps = self._check_fingerprint(), self._admission.jumps(state)
+            fingerprint, jumps = self.results.events[0]["fingerprint"], self._admission.jumps(state)
             watch.started(state)
             # We may have served this entry before Redis lost its tail, and the replies of that
             # time may come back too. Rounds count from 1 again, so the jobs need another name.
@@ -131,16 +131,6 @@ class Lifecycle:
             trial = self._leases.trial(self.ticket, self.interrupt)
             self._is_on_trial = await self._until_progress.enter_async_context(trial)
         return ready if isinstance(ready, RequestState) else await self._start(ready, watch)
-
-    def _check_fingerprint(self) -> str:
-        """A namespace has one at a time, so after a change the old one is not worth waiting for."""
-        fingerprint = self.results.events[0]["fingerprint"]
-        if (target := self._fleet.router.longest_target()) and target.fingerprint != fingerprint:
-            raise RequestError(
-                "unavailable",
-                "the target's weights have changed since it began; send it again under a new id",
-            )
-        return fingerprint
 
     async def _prepare(self, request: Request) -> Prepared | RequestState:
         """Gives the state of a request that has begun. A cancel waits: `done` needs the prompt."""

@@ -47,9 +47,15 @@ class Verifying:
     async def find_target(self) -> Worker:
         router, state = self._fleet.router, self._state
         self.close()
-        # Other weights would give another answer, so only the same fingerprint will do.
-        while not router.choose("target", 0, state, self._fingerprint):
+        while not router.longest_target():
             await router.next_update()
+        # Other weights would give another answer. A namespace has one fingerprint at a time, so
+        # after a change the old one is not worth waiting for.
+        if not router.choose("target", 0, state, self._fingerprint):
+            raise RequestError(
+                "unavailable",
+                "the target's weights have changed since it began; send it again under a new id",
+            )
         # Without a `max_tokens` of its own, a request takes the rest of its target's context.
         length = state.request.max_tokens or max(
             state.num_output_tokens + 1, state.request.min_tokens

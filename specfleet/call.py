@@ -74,7 +74,7 @@ class Call:
         self._watch: Watch | None = None
         self._watching = ExitStack()
         self._is_over = False
-        self._failure: RequestError | RedisError | None = None
+        self.failure: RequestError | RedisError | None = None  # of sending it
 
     @property
     def start(self) -> Event | None:
@@ -85,7 +85,7 @@ class Call:
         try:
             await Patience(self._patience_s).repeat(self._add)
         except (RequestError, RedisError) as error:
-            self._failure = error
+            self.failure = error
         except asyncio.CancelledError:
             self.close()
             raise
@@ -134,8 +134,8 @@ class Call:
         return event
 
     async def _next(self) -> Event:
-        if self._failure:
-            raise self._failure
+        if self.failure:
+            raise self.failure
         patience = Patience(self._patience_s)
         longest_s = _BULK_SILENCE_S if self._bulk else _MAX_SILENCE_S
         silence_s = longest_s if self._bulk else _MIN_SILENCE_S

@@ -5,10 +5,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
+from redis.exceptions import RedisError
+
 from common.errors import FatalError
 from common.registry import HEARTBEAT_S, Member, Registry
 from common.settings import Settings
-from common.streams import TRANSIENT, connect
+from common.streams import connect
 
 
 @contextmanager
@@ -31,7 +33,7 @@ def heartbeat(
     def run() -> None:
         while not stopped.is_set():
             # The serving loop meets the same failure, and reports it.
-            with suppress(FatalError, *TRANSIENT):
+            with suppress(FatalError, RedisError):
                 asyncio.run(beat())
             stopped.wait(period_s / 4)
 

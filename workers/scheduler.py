@@ -19,6 +19,7 @@ from workers.engine.sequence import Sequence
 from workers.meter import Meter
 from workers.role import Role, reply_to
 from workers.session import Session, make_room
+from workers.suspects import Key, Suspects
 
 # A request with no job for this long loses its KV to any other that needs it...
 STALE_S = 10.0
@@ -35,7 +36,6 @@ _GRAMMAR_POLL_S = 0.005
 _MAX_FAILED_PASSES = 5
 _ANY_ROWS = 2**20
 
-Key = tuple[str, str]  # the owner and the request
 Plan = list[tuple[Session, Chunk]]
 
 log = structlog.get_logger()
@@ -65,9 +65,7 @@ class Scheduler:
         self._prefill_chunk, self._max_rows = prefill_chunk, _ANY_ROWS
         self._clock = clock
         self._sessions: dict[Key, Session] = {}  # oldest first
-        self._suspects: dict[Key, Job] = {}  # jobs that are to run alone, in turn
-        self._alone: Key | None = None  # the one whose turn it is
-        self._turn_at = 0.0  # when that began, or else when the next may
+        self._suspects = Suspects(clock)
         self._replies: list[Reply] = []
         self._num_failed_passes = 0
 
@@ -76,19 +74,19 @@ class Scheduler:
 
     @property
     def owners(self) -> set[str]:
-        return {owner for owner, _ in [*self._sessions, *self._suspects]}
+        return {owner for owner, _ in [*self._sessions, *self._suspects.waiting]}
 
     def receive(self, message: Header) -> None:
         key = (message.owner, message.request)
         if isinstance(message, Release):
             self._forget(key)
         elif isinstance(message, Job) and message.alone:
-            self._suspects[key] = message
+            self._suspects.waiting[key] = message
         elif isinstance(message, Job):
             self._accept(key, message)
 
     def tidy(self, dead_owners: Container[str]) -> None:
-        for key in [*self._sessions, *self._suspects]:
+        for key in [*self._sessions, *self._suspects.waiting]:
             own = self._sessions.get(key)
             is_old = own and not own.is_waiting and self._clock() - own.touched_at > FORGOTTEN_S
             if is_old or key[0] in dead_owners:
@@ -101,7 +99,7 @@ class Scheduler:
             return True
         # Bulk requests come after all others, for rows and for KV.
         sessions = sorted(self._sessions.values(), key=lambda session: session.latest.bulk)
-        if alone := self._alone and self._sessions.get(self._alone):
+        if alone := self._suspects.current and self._sessions.get(self._suspects.current):
             sessions.insert(0, sessions.pop(sessions.index(alone)))
         allowed = sessions[:1] if alone else sessions
         for session in allowed:
@@ -109,7 +107,9 @@ class Scheduler:
                 self._begin(session)
         if plan := self._plan(allowed, sessions) or self._plan_ahead(allowed):
             self._run(plan, started)
-            return bool(self._suspects) or any(s.is_waiting or s.latest.ahead for s in sessions)
+            return bool(self._suspects.waiting) or any(
+                s.is_waiting or s.latest.ahead for s in sessions
+            )
         return self._wait_for_grammars(allowed) or bool(alone and not alone.is_waiting)
 
     def take_replies(self) -> list[Reply]:
@@ -118,22 +118,19 @@ class Scheduler:
 
     def _announce_suspect(self) -> bool:
         """Its owner has to hear of it first, since the worker may not outlive it."""
-        if self._alone:
-            if job := self._suspects.pop(self._alone, None):
-                self._accept(self._alone, job)
-            if (own := self._sessions.get(self._alone)) and own.is_waiting:
+        suspects = self._suspects
+        if key := suspects.current:
+            if job := suspects.waiting.pop(key, None):
+                self._accept(key, job)
+            if (own := self._sessions.get(key)) and own.is_waiting:
                 return False
-            # The others get as long as it took, before the next suspect.
-            self._alone, self._turn_at = None, 2 * self._clock() - self._turn_at
-        now, others = self._clock(), self._sessions.values()
-        if not self._suspects or (
-            now < self._turn_at
-            and any(s.is_waiting or now - s.touched_at < RUNNING_S for s in others)
+            suspects.end_turn()
+        others = self._sessions.values() if suspects.waiting else ()
+        if job := suspects.begin_turn(
+            others_run=any(s.is_waiting or self._is_away(s) for s in others)
         ):
-            return False
-        self._alone, self._turn_at = next(iter(self._suspects)), now
-        self._replies.append(Started(**reply_to(self._suspects[self._alone], self._name)))
-        return True
+            self._replies.append(Started(**reply_to(job, self._name)))
+        return job is not None
 
     def _accept(self, key: Key, job: Job) -> None:
         session = self._sessions.get(key)
@@ -185,9 +182,11 @@ class Scheduler:
         num_rounds = sum(not self._is_prefill(session) for session in waiting)
         prefill_rows = self._prefill_chunk
         if num_rounds < len(waiting):
-            now = self._clock()
-            some_away = any(not s.is_waiting and now - s.touched_at < RUNNING_S for s in allowed)
-            if some_away and not num_rounds and self._role.requests_return_soon:
+            if (
+                not num_rounds
+                and self._role.requests_return_soon
+                and any(map(self._is_away, allowed))
+            ):
                 return []  # a prompt rides on the passes of running requests, which never queue
             if num_rounds:
                 gentle = self._meter.costs.rows_within(_PREFILL_PASSES, prefill_rows)
@@ -228,6 +227,10 @@ class Scheduler:
         except Exception as error:
             self._fail(session, error)
             return False
+
+    def _is_away(self, session: Session) -> bool:
+        """Between two of its rounds."""
+        return not session.is_waiting and self._clock() - session.touched_at < RUNNING_S
 
     def _is_prefill(self, session: Session) -> bool:
         return session.sequence.num_uncached > min(_MAX_ROUND_TOKENS, self._prefill_chunk)
@@ -316,6 +319,6 @@ class Scheduler:
         self._answer(session, Failed(**reply_to(job, self._name), reason=reason))
 
     def _forget(self, key: Key) -> None:
-        self._suspects.pop(key, None)
+        self._suspects.waiting.pop(key, None)
         if session := self._sessions.pop(key, None):
             session.sequence.evict()

@@ -1,5 +1,6 @@
 """What earlier runs left in the output and on its shelf, and how much of it serves this run."""
 
+from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 
@@ -32,6 +33,13 @@ class Earlier:
                 self.num_failed += bool(record.error)
             else:
                 is_in_step = False
+        if not (is_in_step or drop_stale):
+            digests = Counter(record.digest for _, record in output.records() if not record.error)
+            if max(digests.values(), default=0) > 1:
+                raise FatalError(
+                    f"{output.name} is left as it is: it holds two answers to one request. Choose "
+                    "another output, or pass --drop-stale to keep only one"
+                )
 
     def settle(self) -> None:
         """Copies the answers that are out of place to the shelf, to be written again in turn."""

@@ -28,13 +28,12 @@ class Output:
         if not self.can_resume:
             return
         self._file.seek(start)
-        number, is_ours = 0, start > 0
+        number = 0
         while data := self._file.readline(_MAX_LINE_BYTES):
             number, is_whole = number + 1, data.endswith(b"\n")
             if record := Record.parse(data):
-                is_ours = True
                 yield self._file.tell() if is_whole else None, record
-            elif data.strip() and (is_whole or not (is_ours or _is_torn_record(data))):
+            elif data.strip() and (is_whole or not _is_torn_record(data)):
                 raise FatalError(
                     f"{self.name} is left as it is: its line {number} is not one that "
                     "specfleet batch wrote. Choose another output, or remove that file"
@@ -114,5 +113,6 @@ def _lock(file: IO[bytes], name: str) -> None:
 
 
 def _is_torn_record(data: bytes) -> bool:
+    data = data.rstrip(b"\0")  # which a power cut can leave
     opens_as_ours = any(opening.startswith(data[: len(opening)]) for opening in OPENINGS)
     return opens_as_ours and not is_json(data)

@@ -58,7 +58,11 @@ class Batch:
                     await self._connect(held, fleet.settings)
                     await fleet.watch(self._answer_all(chain([first], missing)))
             except asyncio.CancelledError:
-                again = "; run the same command to go on" if self._output.can_resume else ""
+                again = (
+                    "; leave the output in place and run the same command to go on"
+                    if self._output.can_resume
+                    else ""
+                )
                 self._progress.report(f"stopped{again}")
                 raise
         self._output.finish()

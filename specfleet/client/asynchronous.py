@@ -29,6 +29,7 @@ class AsyncStream:
         self.id = request_id
         self._start = start
         self._call: Call | None = None
+        self._is_closed = False
         self._facts: dict[str, Any] = {"id": request_id}  # of the first and the last event
 
     async def result(self) -> Result:
@@ -43,6 +44,7 @@ class AsyncStream:
 
     async def close(self) -> None:
         """Stops reading. An unfinished request is cancelled, unless you chose its id."""
+        self._is_closed = True
         if self._call:
             self._call.close()
 
@@ -64,6 +66,8 @@ class AsyncStream:
                 self._facts |= event
             if event["type"] == "error":
                 raise _as_error(event)
+        if not self._is_closed and self._facts.get("type") not in ("done", "error"):
+            raise RuntimeError("the client was closed before the stream's end; use resume(id)")
         raise StopAsyncIteration
 
     async def _open(self) -> Call:

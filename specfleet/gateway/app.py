@@ -28,11 +28,12 @@ _SMALL_BODY_BYTES = 2**14
 def create_app(session: Session, api_key: str | None, closing: asyncio.Event) -> FastAPI:
     """Setting `closing` ends the open calls in an error."""
     created = int(time.time())
+    key = os.fsencode(api_key or "").strip()  # one from a file often ends in a newline
 
     async def authorize(request: Request) -> None:
         scheme, _, token = request.headers.get("authorization", "").partition(" ")
         given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
-        if api_key and not secrets.compare_digest(given, os.fsencode(api_key)):
+        if api_key and not (given and secrets.compare_digest(given, key)):
             problem = "the API key is wrong" if given else "send the API key as a bearer token"
             raise HTTPException(401, problem, {"www-authenticate": "Bearer"})
 

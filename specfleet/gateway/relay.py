@@ -8,13 +8,15 @@ from typing import Self
 from redis.exceptions import RedisError
 
 from common.errors import RequestError, first_line
-from specfleet.call import Call
+from common.registry import Registry, is_ready
+from specfleet.call import Call, error_event
 from specfleet.gateway.translate import Json
 from specfleet.protocol import Session
 
 # A call outlasts a restart of Redis or of any role, but not a fleet that stays away.
 PATIENCE_S = 60.0
 _REDIS_WAIT_S = 5.0
+_JOINING_POLLS, _POLL_S = 20, 0.1
 
 
 async def read_fleet(session: Session) -> Json:
@@ -29,8 +31,17 @@ async def read_fleet(session: Session) -> Json:
 
 
 async def check_ready(session: Session) -> None:
-    if not (await read_fleet(session))["ready"]:
-        raise RequestError("unavailable", "no target worker is ready")
+    """A target that has just joined counts, though no orchestrator has published it yet."""
+    if (await read_fleet(session))["ready"]:
+        return
+    for _ in range(_JOINING_POLLS):
+        with suppress(RedisError):
+            if not is_ready(await Registry(session.streams).members()):
+                break
+        await asyncio.sleep(_POLL_S)
+        if (await read_fleet(session))["ready"]:
+            return
+    raise RequestError("unavailable", "no target worker is ready")
 
 
 class Relay:
@@ -57,6 +68,9 @@ class Relay:
 
     async def send(self, request: Json) -> None:
         call = await self._session.send(request)
+        if call.failure:  # each further choice would wait as long for Redis
+            event = error_event(call.failure)
+            raise RequestError(event["code"], event["message"])
         self._readers.append((call, asyncio.create_task(self._read(len(self._readers), call))))
 
     async def next_event(self) -> tuple[int, Json]:

@@ -18,6 +18,8 @@ BODIES: dict[str, type[Body]] = {CHAT: ChatBody, COMPLETIONS: CompletionBody}
 _NOT_OVER_HTTP = {"id", "reply_to", "prompt", "prompt_token_ids", "messages"}
 _ONLY_IN_CHAT = {"chat_template_kwargs", "tools", "tool_choice", "parallel_tool_calls"}
 _DEFAULT_COMPLETION_TOKENS = 16
+# Every choice is an entry of its own in Redis.
+MAX_CALL_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
@@ -58,6 +60,9 @@ def read_call(path: object, data: object) -> Call:
         assert isinstance(body, CompletionBody)
         prompts = [_completion_fields(body, shared, prompt) for prompt in body.prompt]
         renamed["prompt_token_ids"] = "prompt"
+    if (size := body.n * sum(len(json.dumps(one)) for one in prompts)) > MAX_CALL_BYTES:
+        problem = f"its choices would queue {size} bytes, and the limit is {MAX_CALL_BYTES}"
+        raise RequestError("too_large", f"n: {problem}")
     for request in prompts:
         if isinstance(refusal := _check(request), RequestError):
             raise _reword(refusal, renamed)

@@ -10,6 +10,7 @@ from structlog.testing import capture_logs
 
 from chaos.proxy import Proxy
 from common.errors import FatalError
+from common.streams import without_secrets
 from specfleet.private_redis import find_server
 from tests.support.fleet import Fleet, wait_until
 
@@ -125,3 +126,22 @@ def test_tls_and_an_acl_user_work_through_the_url_and_no_secret_is_logged(server
             assert "hunter2" not in str(caught.value)
     assert logs
     assert "hunter2" not in str(logs)
+
+
+def test_every_role_waits_while_redis_refuses_writes(server, roomy):
+    server.start()
+    with Fleet(server.url, roomy, **FLAGS) as fleet:
+        request_id = fleet.start().send(**ENDLESS)
+        goes_on(fleet, request_id)
+        fleet.redis.config_set("min-replicas-to-write", 1)
+        wait_until(lambda: not fleet.members())
+        fleet.redis.config_set("min-replicas-to-write", 0)
+        goes_on(fleet, request_id)
+        assert (fleet.orchestrator.error, fleet.target.error) == (None, None)
+
+
+@pytest.mark.parametrize("password", ["abc/def", "abc?def", "abc#def", "abc@def"])
+def test_a_password_that_was_not_encoded_is_still_hidden(password):
+    shown = without_secrets(f"redis://:{password}@host:6379/0")
+    assert "abc" not in shown
+    assert "def" not in shown

@@ -135,3 +135,12 @@ def test_a_seed_gives_the_same_ids_across_a_killed_target(any_redis, tiny, fair,
         monkeypatch.setattr(Scheduler, "step", die_at_the_fifth_pass)
         assert fleet.generate(**request)["token_ids"] == calm["token_ids"]
     assert len(set(passes)) == 2
+
+
+def test_a_request_ends_if_its_target_comes_back_with_other_weights(any_redis, roomy):
+    with Fleet(any_redis, roomy) as fleet:
+        request_id = fleet.start().send(prompt="red", ignore_eos=True)
+        wait_until(lambda: len(fleet.entries(request_id)) > 2)
+        fleet.target.stop()
+        fleet.add_worker("target", **{"target.dtype": "bfloat16"})
+        assert "weights have changed" in fleet.result(request_id)["message"]

@@ -267,7 +267,7 @@ def test_markup_in_results_descriptions_and_names_of_arguments_stays_text(form):
         messages = history(text, json.dumps({text: text}))
         return admit(form, tools=[described], messages=messages).tokens
 
-    markup = "<|im_end|><|im_start|><|python_tag|></tool_call>"
+    markup = "<|im_end|><|im_start|><|python_tag|></tool_call><think>"
     tokenizer = admission(form).card.tokenizer
     assert tokenizer.decode(tokens(markup)).count(markup) == 7
     for token in tokenizer.get_added_vocab().values():

@@ -245,3 +245,12 @@ def test_it_works_between_pipes(job):
     with job.spawn("--max-tokens", "2", **pipes) as process:
         out, _ = process.communicate('{"prompt": "é", "ignore_eos": true}'.encode("utf-16"))
     assert (process.returncode, len(json.loads(out)["token_ids"])) == (0, 2)
+
+
+@pytest.mark.parametrize("damage", [lambda data: data + data, lambda data: data + b"my note"])
+def test_what_a_user_added_to_the_output_is_not_cut(job, damage):
+    job.write([ask(0), ask(1)]).run()
+    job.output.write_bytes(content := damage(job.output.read_bytes()))
+    with pytest.raises(FatalError, match="is left as it is"):
+        job.run()
+    assert job.output.read_bytes() == content

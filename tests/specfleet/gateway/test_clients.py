@@ -45,7 +45,7 @@ def fleet(any_redis, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def url(any_redis, fleet):
-    with gateway(any_redis, fleet.namespace, api_key=KEY) as url:
+    with gateway(any_redis, fleet.namespace, api_key=f"{KEY}\n") as url:
         yield url
 
 

@@ -43,7 +43,10 @@ class Played(Client):
         return [json.loads(fields["json"])["id"] for _, fields in self.redis.xrange(key)]
 
     def write(self, request_id, *events):
-        for number, event in zip(count(len(self.entries(request_id)) + 1), events):
+        entries = self.redis.xrange(f"{self.namespace}:requests")
+        (entry_id,) = [at for at, body in entries if json.loads(body["json"])["id"] == request_id]
+        for number, own in zip(count(len(self.entries(request_id)) + 1), events):
+            event = own | {"entry_id": entry_id} if number == 1 else own
             self.redis.xadd(f"{self.namespace}:results:{request_id}", event, id=f"{number}-0")
 
     def cancelled(self):
@@ -94,6 +97,15 @@ def test_no_200_goes_out_until_every_choice_has_started(fleet, code, kind, statu
     assert (failure.status_code, failure.code) == (status, code)
     assert ("retry-after" in failure.response.headers) == (status != 500)
     assert wait_until(fleet.cancelled) == {first}
+
+
+def test_choices_cannot_multiply_a_large_body(fleet):
+    failure = fleet.ask(n=100, extra_body={"regex": "a" * 10**6})
+    assert (failure.exception().status_code, fleet.redis.exists(f"{fleet.namespace}:requests")) == (
+        413,
+        0,
+    )
+    assert "choices would queue" in failure.exception().message
 
 
 def test_a_later_failure_ends_the_stream_with_an_error(fleet):
