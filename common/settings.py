@@ -54,7 +54,7 @@ class WorkerSettings(_Section):
     kv_cache_gb: float | None = Field(None, gt=0)
     max_context: int | None = Field(None, ge=2)
     prefill_chunk: int = Field(256, ge=1)
-    prefix_cache: float = Field(0.4, ge=0, le=1)
+    prefix_cache: float = Field(0.25, ge=0, le=1)
 
     @field_validator("device")
     @classmethod
