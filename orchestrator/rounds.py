@@ -3,10 +3,11 @@
 import asyncio
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from common.drafting.limits import TreeLimits
+from common.drafting.limits import CHEAP, TreeLimits
 from common.messages import Verified
 from common.tree import TokenTree
 from orchestrator.budget import Budget, fixed_limits
@@ -78,12 +79,16 @@ class Rounds:
         if rows := target.member.tree_rows:
             return fixed_limits(rows, target.load, self._max_nodes, max_depth)
         num_pending = self._verifying.num_pending
-        return self._budget.limits(
+        limits = self._budget.limits(
             target.as_load(),
             drafter.as_load() if drafter else None,
             len(self._state.tokens) - 1 if num_pending is None else num_pending,
             max_depth,
         )
+        if self._state.stats.target_passes:
+            return limits
+        # The first token waits for no row that is not nearly free.
+        return replace(limits, prices=tuple(price for price in limits.prices if price <= CHEAP))
 
     async def _draft(self, target: Worker, interrupt: Interrupt) -> tuple[Draft, TreeLimits]:
         drafting, draft = self._drafting, None

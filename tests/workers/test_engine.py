@@ -164,7 +164,7 @@ def test_a_context_that_is_sent_again_or_changed_keeps_only_what_still_holds(tin
 
 
 def test_neighbours_that_grow_together_each_stay_in_one_run(tiny):
-    cache, neighbours = models.load(tiny).cache, [[], [], []]
+    cache, neighbours = models.load(tiny, kernel="portable").cache, [[], [], []]
     for length in range(1, 200):
         assert all(cache.pages.grow(pages, length) for pages in neighbours)
     assert [len(runs_of(pages, 199)) for pages in neighbours] == [1, 1, 1]

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from tests.support import models
 from workers.engine.batch import Chunk
-from workers.engine.pages import PAGE_SIZE
+from workers.engine.pages import PAGE_SIZE, Pages
 from workers.engine.sequence import Sequence
 
 PREFIX = list(range(10, 60))
@@ -78,3 +78,14 @@ def test_sequences_that_share_and_rewrite_pages_never_disturb_each_other(tiny, c
     for sequence in sequences:
         sequence.evict()
     assert engine.cache.pages.num_free == 8
+
+
+def test_without_runs_no_more_pages_are_ever_touched_than_are_held():
+    pool, highest = Pages(1000, idle_share=0.1, needs_runs=False), 0
+    for request in range(200):
+        assert pool.grow(pages := [], (1 + request % 20) * PAGE_SIZE)
+        highest = max(highest, *pages)
+        for page in pages:
+            pool.publish(page, f"{request} {page}".encode())
+        pool.free(pages)
+    assert highest < 100 + 20

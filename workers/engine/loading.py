@@ -156,7 +156,8 @@ def _allocate_cache(
         num_pages = min(int(budget / page_bytes), _MAX_CONTEXTS * pages_for(card.max_context))
     if num_pages < 1:
         raise ValueError(f"its KV cache needs a kv_cache_gb of at least {page_bytes / GB:.2g}")
-    return KVCache(shape, Pages(num_pages, settings.prefix_cache), device)
+    pages = Pages(num_pages, settings.prefix_cache, needs_runs=not shape.turns_keys)
+    return KVCache(shape, pages, device)
 
 
 def _free_bytes(device: torch.device) -> int:

@@ -38,7 +38,9 @@ def digest_of(before: bytes, tokens: list[int]) -> bytes:
 class Pages:
     """A page is free, in use by one or more sequences, or idle: unused, but kept for its prefix."""
 
-    def __init__(self, num_pages: int, idle_share: float) -> None:
+    def __init__(self, num_pages: int, idle_share: float, *, needs_runs: bool = True) -> None:
+        """Without `needs_runs` the lowest free page is next, which touches the least memory."""
+        self._needs_runs = needs_runs
         self._taken = bytearray(num_pages)
         self._users: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # longest idle first
@@ -66,7 +68,9 @@ class Pages:
         self._keep_idle(self.num_free - (wanted - len(pages)))
         while len(pages) < wanted:
             page = pages[-1] + 1 if pages else len(self._taken)
-            if self._taken[page : page + 1] != _FREE:
+            if not self._needs_runs:
+                page = self._taken.find(_FREE)
+            elif self._taken[page : page + 1] != _FREE:
                 page = self._start_of_run(wanted - len(pages))
             self._taken[page] = self._users[page] = 1
             pages.append(page)
