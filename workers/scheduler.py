@@ -233,7 +233,12 @@ class Scheduler:
         return not session.is_waiting and self._clock() - session.touched_at < RUNNING_S
 
     def _is_prefill(self, session: Session) -> bool:
-        return session.sequence.num_uncached > min(_MAX_ROUND_TOKENS, self._prefill_chunk)
+        """A prompt's last part too, or it would start a pass just ahead of running requests."""
+        sequence = session.sequence
+        is_part_read = session.reply is None and sequence.num_cached and sequence.num_uncached
+        return bool(is_part_read) or sequence.num_uncached > min(
+            _MAX_ROUND_TOKENS, self._prefill_chunk
+        )
 
     def _find_room(self, session: Session, everyone: list[Session]) -> bool:
         """Takes KV only from later or stale requests, so that the first always finishes."""

@@ -83,7 +83,8 @@ def test_sequences_that_share_and_rewrite_pages_never_disturb_each_other(tiny, c
 def test_without_runs_no_more_pages_are_ever_touched_than_are_held():
     pool, highest = Pages(1000, idle_share=0.1, needs_runs=False), 0
     for request in range(200):
-        assert pool.grow(pages := [], (1 + request % 20) * PAGE_SIZE)
+        pages = []
+        assert pool.grow(pages, (1 + request % 20) * PAGE_SIZE)
         highest = max(highest, *pages)
         for page in pages:
             pool.publish(page, f"{request} {page}".encode())

@@ -129,6 +129,13 @@ def test_a_prompt_rides_on_the_passes_of_running_requests_until_they_end(tiny):
     assert [reply.bonus] == models.stock_greedy(tiny, prompt, 1)
 
 
+def test_the_last_part_of_a_prompt_waits_for_running_requests_too(tiny):
+    target = Harness(tiny)
+    target.ask(verify("running", [5]), verify("new", list(range(3, 43))))
+    target.ask(verify("running", [6], base=1))
+    assert target.passes == [[1, 32], [1, 8]]
+
+
 def test_a_worker_without_the_base_asks_for_the_whole_context(tiny):
     target = Harness(tiny)
     assert isinstance(target.ask(verify("a", [5], base=3))[0], Miss)
@@ -267,6 +274,8 @@ def test_out_of_memory_shrinks_batches_prompts_and_trees(tiny):
     target.sabotage = run_out
     chain = TokenTree([7] * 6, list(range(-1, 5)), [0.0] * 6, [False] * 6)
     replies = target.ask(*(verify(str(p[0]), p, tree=chain) for p in prompts))
+    target.now += RUNNING_S  # those that were answered do not come back
+    replies += target.ask()
     assert [[reply.bonus] for reply in replies] == [
         models.stock_greedy(tiny, p, 1) for p in prompts
     ]
