@@ -142,7 +142,7 @@ async def scaling(base: Settings) -> None:
     for count in (1, 4):
         async with fleet_of(base, [(0.05, 4)] * count, []) as fleet:
             await fleet.rate(32, 4)
-            rates.append(await fleet.rate(32, 20 * count))
+            rates.append(await fleet.rate(32, 50))
     print(f"one target {rates[0]:.0f} tokens/s, four {rates[1]:.0f}, {rates[1] / rates[0]:.2f}x")
 
 

@@ -69,7 +69,7 @@ class Drafting:
         # Its prompt would be read beside the target's passes, and slow those of other requests.
         if not state.stats.target_passes and target.load > 1 and drafter.competes_with(target):
             return None
-        return drafter if self._pays(drafter, target.as_load()) else None
+        return drafter if self._pays(drafter, target) else None
 
     async def ask(
         self, drafter: Worker, target: Worker, limits: TreeLimits, number: int, traceparent: str
@@ -140,8 +140,11 @@ class Drafting:
             await self._deaths.record(name, 0, had_started=route.asked.has_started)
             self._is_suspect = self._deaths.count > 0
 
-    def _pays(self, drafter: Worker, target: Load) -> bool:
-        state, own = self._state, drafter.as_load(target.num_requests)
+    def _pays(self, drafter: Worker, verifier: Worker) -> bool:
+        state, target = self._state, verifier.as_load()
+        own = drafter.as_load(target.num_requests)
+        if self._drafts_ahead(drafter, verifier):
+            own = replace(own, hop_s=0.0)  # its trees travel while the target verifies
         hit_rate = self._hit_rate or drafter.hit_rates[state.setup.kind]
         saved_s = self._budget.drafter_saves_s(target, own, hit_rate.value)
         reading_s = self._reading_s(drafter)
