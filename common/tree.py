@@ -74,14 +74,6 @@ class TokenTree:
             nodes.append(node)
         return nodes
 
-    def ancestry(self) -> list[list[bool]]:
-        """[node][other]: whether `other` is the node or one of its ancestors."""
-        rows: list[list[bool]] = []
-        for node, parent in enumerate(self.parents):
-            rows.append([False] * len(self) if parent == ROOT else rows[parent].copy())
-            rows[node][node] = True
-        return rows
-
     def subtree(self, nodes: Iterable[int]) -> "TokenTree":
         """A tree of those `nodes` whose ancestors are all among them."""
         tree, moved = TokenTree(), {ROOT: ROOT}
@@ -101,3 +93,12 @@ class TokenTree:
                     parent, self.tokens[node], self.logprobs[node], self.forced[node]
                 )
         return tree, list(moved)[1:]
+
+
+def ancestry(parents: list[int]) -> list[list[bool]]:
+    """[node][other]: whether `other` is the node or one of its ancestors."""
+    rows: list[list[bool]] = []
+    for node, parent in enumerate(parents):
+        rows.append([False] * len(parents) if parent == ROOT else rows[parent].copy())
+        rows[node][node] = True
+    return rows

@@ -16,6 +16,7 @@ from common.tree import MAX_NODES, ROOT
 from workers import rejection
 from workers.context import Context
 from workers.engine.engine import Engine
+from workers.engine.transfer import Later
 from workers.role import Task, reply_to
 from workers.sampling import process, score
 
@@ -24,6 +25,7 @@ MAX_CHILDREN = 3
 _AHEAD_PRICES = (0.01,) * 96
 
 Path = tuple[int, ...]  # the tokens from the root to a node
+Ranked = list[list[tuple[int, float]]]  # for each row, its best tokens and their chances
 
 
 class Drafter:
@@ -86,8 +88,16 @@ class _Drafting:
         self._run(self.growth.ahead(ROOT))
         return None
 
-    def advance(self, logits: Tensor) -> Reply | None:
-        self._guess(logits)
+    def advance(self, logits: Tensor) -> Later[Reply | None]:
+        return self._rank(logits).then(self._take)
+
+    def _take(self, ranked: Ranked) -> Reply | None:
+        for path, pairs in zip(self._running, ranked, strict=True):
+            self._known[path] = [
+                Guess(token, rank, confidence)
+                for rank, (token, confidence) in enumerate(pairs)
+                if confidence > 0  # neither barred nor NaN
+            ]
         self._running = []
         if not self._is_ahead:
             return self._go_on()
@@ -144,27 +154,26 @@ class _Drafting:
             if (node := tree.add(node, token)) == num_nodes:
                 self._running.append(path[:size])
 
-    def _guess(self, logits: Tensor) -> None:
+    def _rank(self, logits: Tensor) -> Later[Ranked]:
         sampling = self._context.setup.sampling
         rows = self._context.rows([list(path) for path in self._running])
         processed = process(logits, rows, sampling)
         if sampling.rejects:
             salt = f"{len(rows.context)} {len(self._known)}"
-            draws = rejection.draw(processed, rows, sampling, MAX_CHILDREN, salt)
-            self._draws.update(zip(self._running, draws, strict=True))
-            ranked = [_drawn_with_chances(node) for node in draws]
-        else:
-            # With the target's own noise, the best scores are guesses at the target's sample.
-            scores = score(processed, rows.positions, sampling)
-            top = scores.softmax(1).topk(min(MAX_CHILDREN, scores.shape[1]))
-            both = zip(top.indices.tolist(), top.values.tolist(), strict=True)
-            ranked = [list(zip(tokens, chances, strict=True)) for tokens, chances in both]
-        for path, pairs in zip(self._running, ranked, strict=True):
-            self._known[path] = [
-                Guess(token, rank, confidence)
-                for rank, (token, confidence) in enumerate(pairs)
-                if confidence > 0  # neither barred nor NaN
-            ]
+            return rejection.draw(processed, rows, sampling, MAX_CHILDREN, salt).then(self._keep)
+        # With the target's own noise, the best scores are guesses at the target's sample.
+        scores = score(processed, rows.positions, sampling)
+        top = scores.softmax(1).topk(min(MAX_CHILDREN, scores.shape[1]))
+        return Later((top.indices, top.values), _paired)
+
+    def _keep(self, draws: list[Draws]) -> Ranked:
+        self._draws.update(zip(self._running, draws, strict=True))
+        return [_drawn_with_chances(node) for node in draws]
+
+
+def _paired(tokens: Tensor, chances: Tensor) -> Ranked:
+    rows = zip(tokens.tolist(), chances.tolist(), strict=True)
+    return [list(zip(*row, strict=True)) for row in rows]
 
 
 def _drawn_with_chances(draws: Draws) -> list[tuple[int, float]]:

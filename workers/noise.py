@@ -9,6 +9,8 @@ import hashlib
 import torch
 from torch import Tensor
 
+from workers.engine.transfer import upload
+
 
 def _signed(value: int) -> int:
     return value - 2**64 if value >= 2**63 else value
@@ -22,7 +24,8 @@ _MULTIPLIERS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111
 def gumbel(seed: int, positions: list[int], vocab_size: int, device: torch.device) -> Tensor:
     """[positions, vocabulary], in float32."""
     distinct = {position: row for row, position in enumerate(set(positions))}
-    keys = torch.tensor([_key(seed, position) for position in distinct], device=device)
+    numbers = [_key(seed, position) for position in distinct] + [distinct[p] for p in positions]
+    keys, rows = upload(numbers, device).split([len(distinct), len(positions)])
     bits = keys[:, None] + torch.arange(vocab_size, device=device) * _STEP
     for shift, multiplier in _MULTIPLIERS:
         bits ^= _shift_right(bits, shift)
@@ -31,7 +34,7 @@ def gumbel(seed: int, positions: list[int], vocab_size: int, device: torch.devic
     # 52 bits and a half: never 0 or 1, and fine enough for the far tail of a large vocabulary.
     uniform = _shift_right(bits, 12).double().add_(0.5).mul_(2.0**-52)
     noise = uniform.log_().neg_().log_().neg_().float()
-    return noise[[distinct[position] for position in positions]]
+    return noise.index_select(0, rows)
 
 
 def generator(seed: int, purpose: str) -> torch.Generator:

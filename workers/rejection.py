@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from common.sampling import Draws, Sampling
+from workers.engine.transfer import Later, upload
 from workers.noise import generator
 from workers.sampling import Rows, tempered, truncate
 
@@ -11,22 +12,25 @@ from workers.sampling import Rows, tempered, truncate
 SUPPORT = 32
 
 
-def draw(processed: Tensor, rows: Rows, sampling: Sampling, count: int, salt: str) -> list[Draws]:
+def draw(
+    processed: Tensor, rows: Rows, sampling: Sampling, count: int, salt: str
+) -> Later[list[Draws]]:
     """Up to `count` draws a row. `salt` differs for every call within a request."""
     top = tempered(truncate(processed, sampling), sampling).topk(min(SUPPORT, processed.shape[1]))
-    logits = top.values.cpu()
     # Sorting by logits plus Gumbel noise is drawing without replacement.
-    waits = torch.empty(logits.shape, dtype=torch.float64)
+    waits = torch.empty(top.values.shape, dtype=torch.float64)
     waits.exponential_(generator=generator(sampling.seed, f"draw {salt}"))
-    orders = (logits - waits.log()).argsort(1, descending=True).tolist()
-    draws = []
-    for path, tokens, row, order in zip(
-        rows.paths, top.indices.tolist(), logits.tolist(), orders, strict=True
-    ):
-        size = sum(logit > -torch.inf for logit in row)  # neither barred nor NaN
-        drawn = [tokens[index] for index in order if index < size][:count]
-        draws.append(Draws(list(path), tokens[:size], row[:size], drawn))
-    return draws
+    orders = (top.values - upload(waits.log(), processed.device)).argsort(1, descending=True)
+
+    def finish(*tables: Tensor) -> list[Draws]:
+        draws = []
+        for path, tokens, row, order in zip(rows.paths, *map(Tensor.tolist, tables), strict=True):
+            size = sum(logit > -torch.inf for logit in row)  # neither barred nor NaN
+            drawn = [tokens[index] for index in order if index < size][:count]
+            draws.append(Draws(list(path), tokens[:size], row[:size], drawn))
+        return draws
+
+    return Later((top.indices, top.values, orders), finish)
 
 
 def pick(
@@ -41,17 +45,24 @@ def pick(
     by_path = {tuple(node.path): node for node in draws}
     own = [by_path.get(tuple(path)) for path in rows.paths]
     num_turns = max((len(node.drawn) for node in own if node), default=0)
-    q_logits = torch.full_like(p, -torch.inf)
     drawn = [[-1] * num_turns for _ in own]
+    places: list[int] = []
+    logits: list[float] = []
     for row, node in enumerate(own):
         if node:
-            q_logits[row, node.tokens] = p.new_tensor(node.logits)
+            # A GPU would answer a wrong index by failing every request.
+            if max(node.tokens, default=0) >= p.shape[1]:
+                raise ValueError(f"a drawn token is outside the vocabulary of {p.shape[1]}")
+            places += (row * p.shape[1] + token for token in node.tokens)
+            logits += node.logits
             drawn[row][: len(node.drawn)] = node.drawn
+    q_logits = p.new_full(p.shape, -torch.inf)
+    q_logits.view(-1).index_copy_(0, upload(places, p.device), upload(logits, p.device, p.dtype))
     random = generator(sampling.seed, f"pick {salt}")
-    coins = torch.rand(len(p), num_turns + 1, generator=random, dtype=p.dtype).to(p.device)
+    coins = upload(torch.rand(len(p), num_turns + 1, generator=random, dtype=p.dtype), p.device)
 
     picks = torch.full((len(p), 1), -1, device=p.device)
-    turns = torch.tensor(drawn, dtype=torch.long, device=p.device)
+    turns = upload(drawn, p.device)
     for turn in range(num_turns):
         token = turns[:, turn, None]
         is_live, index = (token >= 0) & (picks < 0), token.clamp_min(0)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from common.messages import Job, Reply
 from workers.context import Context
+from workers.engine.transfer import Later
 
 
 class Task(Protocol):
@@ -14,8 +15,8 @@ class Task(Protocol):
     def start(self) -> Reply | None:
         """Replies if it needs no pass."""
 
-    def advance(self, logits: Tensor) -> Reply | None:
-        """Takes the rows that it asked for, and replies or asks for more."""
+    def advance(self, logits: Tensor) -> Later[Reply | None]:
+        """Samples its rows, without waiting for the device. Then it replies or asks for more."""
 
     def without_room(self) -> Reply | None:
         """The reply to give when there is no KV for it, or None to wait for some."""

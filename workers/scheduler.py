@@ -6,6 +6,7 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import structlog
+from torch import Tensor
 
 from common.errors import FatalError, first_line
 from common.grammar.state import GrammarSpec, GrammarState
@@ -14,8 +15,9 @@ from common.telemetry import trace_id_in
 from common.tree import TokenTree
 from workers.context import Context
 from workers.engine.batch import Chunk
-from workers.engine.engine import Engine, is_out_of_memory
+from workers.engine.engine import Engine, is_out_of_memory, raise_if_fatal
 from workers.engine.sequence import Sequence
+from workers.engine.transfer import Later, download
 from workers.meter import Meter
 from workers.role import Role, reply_to
 from workers.session import Session, make_room
@@ -267,14 +269,14 @@ class Scheduler:
         except Exception as error:
             self._shrink(plan, num_rows, error)
             return
-        self.last_pass = Pass(parts, started_ns, time.time_ns()) if parts else None
         self._num_failed_passes = 0
         self._max_rows = min(_ANY_ROWS, self._max_rows + 1 + self._max_rows // 16)
+        sampled = self._sample([session for session, _ in plan], outputs)
+        self.last_pass = Pass(parts, started_ns, time.time_ns()) if parts else None
         replies: list[tuple[Session, Reply | None]] = []
-        for (session, _), logits in zip(plan, outputs, strict=True):
+        for session, reply in sampled:
             try:
-                if session.task and len(logits):
-                    replies.append((session, session.task.advance(logits)))
+                replies.append((session, reply.get()))
             except Exception as error:
                 self._fail(session, error)
         seconds = time.perf_counter() - started
@@ -284,8 +286,25 @@ class Scheduler:
         for session, reply in replies:
             self._answer(session, reply)
 
+    def _sample(
+        self, sessions: list[Session], outputs: list[Tensor]
+    ) -> list[tuple[Session, Later[Reply | None]]]:
+        """Queues every request's sampling behind the pass, and then waits for the device once."""
+        queued: dict[Session, Later[Reply | None]] = {}
+        for session, logits in zip(sessions, outputs, strict=True):
+            try:
+                if session.task and len(logits):
+                    queued[session] = session.task.advance(logits)
+            except Exception as error:
+                self._fail(session, error)
+        try:
+            return list(zip(queued, download([*queued.values()], self._engine.device), strict=True))
+        except RuntimeError as error:
+            raise FatalError(f"the device failed: {first_line(error)}") from error
+
     def _shrink(self, plan: Plan, num_rows: int, error: Exception) -> None:
         """Halves the batch until it fits the memory, or the request at fault is alone in it."""
+        raise_if_fatal(error)
         session, chunk = plan[0]
         if not (task := session.running):
             for own, _ in plan:  # nobody waits for these
@@ -316,6 +335,7 @@ class Scheduler:
             self._replies.append(reply)
 
     def _fail(self, session: Session, error: Exception) -> None:
+        raise_if_fatal(error)
         session.sequence.evict()
         session.task, job, reason = None, session.latest, first_line(error)
         log.warning(

@@ -5,12 +5,13 @@ from typing import ClassVar
 
 from torch import Tensor
 
-from common.messages import Job, Verified, VerifyJob
+from common.messages import Job, Reply, Verified, VerifyJob
 from common.tree import MAX_NODES, ROOT
 from workers.context import Context
 from workers.engine.engine import Engine
+from workers.engine.transfer import Later
 from workers.role import Task, reply_to
-from workers.verification import verify
+from workers.verification import Verdict, verify
 
 
 @dataclass(frozen=True)
@@ -44,10 +45,13 @@ class _Verification:
     def start(self) -> None:
         return None
 
-    def advance(self, logits: Tensor) -> Verified:
+    def advance(self, logits: Tensor) -> Later[Reply | None]:
         tree = self.context.sequence.tree
         rows = self.context.rows([tree.spell(node) for node in range(ROOT, len(tree))])
-        verdict = verify(tree, logits, rows, self.context.setup.sampling, self.job.draws)
+        sampling = self.context.setup.sampling
+        return verify(tree, logits, rows, sampling, self.job.draws).then(self._reply)
+
+    def _reply(self, verdict: Verdict) -> Verified:
         num_cached = self.context.sequence.num_borrowed
         return Verified(
             **reply_to(self.job, self.worker), **vars(verdict), cached_tokens=num_cached

@@ -47,7 +47,7 @@ def run_rounds(
             # With no penalties, only the context's length is read.
             rows = Rows(range(draft.start.position), 0, [tree.spell(node) for node in nodes])
             logits = target_logits[[draft.token(node) for node in nodes]]
-            verdict = verify(tree, logits, rows, sampling, draft.draws)
+            verdict = verify(tree, logits, rows, sampling, draft.draws).get()
             yield [*(tree.tokens[node] for node in verdict.path), verdict.bonus]
 
 
@@ -58,7 +58,7 @@ def _grow(drafts: list[_Draft], widths: Sequence[int], table: Tensor, sampling: 
         if sampling.rejects:
             rows = Rows((), 0, [draft.tree.spell(node) for draft, node in leaves])
             salt = f"{drafts[0].start.position} {level}"
-            draws = rejection.draw(logits, rows, sampling, width, salt)
+            draws = rejection.draw(logits, rows, sampling, width, salt).get()
             for (draft, _), own in zip(leaves, draws, strict=True):
                 draft.draws.append(own)
             guesses = [own.drawn for own in draws]

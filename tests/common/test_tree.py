@@ -1,6 +1,6 @@
 import pytest
 
-from common.tree import ROOT, TokenTree
+from common.tree import ROOT, TokenTree, ancestry
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def tree():
 def test_paths_depths_and_ancestry_agree(tree):
     assert tree.path(4) == [0, 2, 4]
     assert [tree.depth(node) for node in range(ROOT, 5)] == [0, 1, 1, 2, 2, 3]
-    for node, row in enumerate(tree.ancestry()):
+    for node, row in enumerate(ancestry(tree.parents)):
         assert [other for other, is_above in enumerate(row) if is_above] == tree.path(node)
 
 

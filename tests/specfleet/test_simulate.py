@@ -63,7 +63,7 @@ def test_the_check_catches_a_verifier_that_sometimes_trusts_the_drafter(monkeypa
         verdict = verify(tree, logits, rows, sampling, draws)
         if len(rows.context) % 7:
             return verdict
-        return replace(verdict, path=[], bonus=tree.tokens[0])
+        return verdict.then(lambda own: replace(own, path=[], bonus=tree.tokens[0]))
 
     monkeypatch.setattr(rounds, "verify", lenient)
     assert check_exactness("match", MIN_SAMPLES, seed=0).p_value < 1e-4

@@ -148,7 +148,7 @@ def test_any_tree_gives_the_start_of_what_plain_decoding_gives(paths, temperatur
         plain.append(int(score(model(plain), [position], sampling).argmax()))
 
     rows = [model([tree.tokens[n] for n in tree.path(node)]) for node in range(ROOT, len(tree))]
-    verdict = verify(tree, torch.cat(rows), rows_of(tree, [0] * 11), sampling)
+    verdict = verify(tree, torch.cat(rows), rows_of(tree, [0] * 11), sampling).get()
     assert verdict.path == tree.follow(plain)
     assert verdict.bonus == plain[len(verdict.path)]
 
@@ -157,6 +157,6 @@ def test_logits_that_are_not_numbers_fail_only_when_they_are_reached():
     tree = TokenTree()
     tree.add(ROOT, 0)
     logits = torch.tensor([[0.0, 1.0], [torch.nan, 0.0]])
-    assert verify(tree, logits, rows_of(tree), Sampling(2)).bonus == 1
+    assert verify(tree, logits, rows_of(tree), Sampling(2)).get().bonus == 1
     with pytest.raises(ValueError, match="finite"):
-        verify(tree, logits.flip(1), rows_of(tree), Sampling(2))
+        verify(tree, logits.flip(1), rows_of(tree), Sampling(2)).get()

@@ -1,5 +1,8 @@
-"""Attention over the KV cache, with a tree mask."""
+"""The portable attention over the KV cache: a call for each sequence, with a tree mask."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -7,9 +10,25 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from workers.engine.batch import Batch, Segment
+from common.tree import ancestry
+from workers.engine.batch import Batch, Segment, Tensors
+from workers.engine.transfer import upload
 
 ATTENTION = "specfleet"
+
+# As `attend` below, with its batch given.
+Attend = Callable[[int, Tensor, Tensor, Tensor, float, float | None], Tensor]
+
+
+class TorchDecoder(ABC):
+    """A pass in torch's operations, which reads nothing of its batch but through its arguments."""
+
+    def __call__(self, batch: Batch) -> Tensor:
+        return self.forward(batch.tensors, partial(attend, batch))
+
+    @abstractmethod
+    def forward(self, tensors: Tensors, attend: Attend) -> Tensor:
+        """[logit rows, vocabulary]"""
 
 
 def attend(
@@ -19,11 +38,9 @@ def attend(
     key: Tensor,  # [kv heads, rows, dim]
     value: Tensor,
     scale: float,
-    softcap: float | None = None,
+    softcap: float | None,
 ) -> Tensor:  # [rows, heads, dim]
-    keys, values = batch.cache.layers[layer]
-    keys.index_copy_(1, batch.tensors.slots, key)
-    values.index_copy_(1, batch.tensors.slots, value)
+    keys, values = batch.cache.write(layer, batch.tensors.slots, key, value)
     num_heads, _, dim = query.shape
     num_kv_heads, window = key.shape[0], batch.windows[layer]
     outputs = []
@@ -37,9 +54,9 @@ def attend(
         if softcap is None:
             output = scaled_dot_product_attention(q, k, v, attn_mask=mask, scale=scale)
         else:
-            scores = torch.tanh(q @ k.mT * (scale / softcap)) * softcap
+            scores = torch.tanh(q.float() @ k.float().mT * (scale / softcap)) * softcap
             scores = scores if mask is None else scores + mask
-            output = scores.softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+            output = scores.softmax(-1).to(v.dtype) @ v
         outputs.append(output.reshape(num_heads, -1, dim).transpose(0, 1))
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
@@ -56,16 +73,16 @@ def _mask(segment: Segment, window: int | None, group: int, like: Tensor) -> Ten
     visible = torch.ones(rows, keys, dtype=torch.bool).tril_(keys - rows)
     positions = torch.arange(keys)
     if keys > end:
-        ancestry = torch.tensor(segment.tree.ancestry())
-        positions[end:] = end - 1 + ancestry.sum(1)
-        visible[-(keys - end) :, end:] = ancestry[-rows:]
+        above = torch.tensor(ancestry(segment.parents))
+        positions[end:] = end - 1 + above.sum(1)
+        visible[-(keys - end) :, end:] = above[-rows:]
     if window is not None:
         # By position, not by slot: a node lies further along in the cache than in the text.
         visible = visible & (positions[-len(visible) :, None] - positions < window)
     if visible.all():
         return None
     mask = torch.zeros(visible.shape, dtype=like.dtype).masked_fill_(~visible, -torch.inf)
-    return mask.to(like.device).repeat(group, 1)
+    return upload(mask, like.device).repeat(group, 1)
 
 
 def _for_transformers(
@@ -75,12 +92,12 @@ def _for_transformers(
     value: Tensor,
     attention_mask: None,
     *,
-    batch: Batch,
+    attend: Attend,
     scaling: float,
     softcap: float | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    return attend(batch, module.layer_idx, query[0], key[0], value[0], scaling, softcap)[None], None
+    return attend(module.layer_idx, query[0], key[0], value[0], scaling, softcap)[None], None
 
 
 AttentionInterface.register(ATTENTION, _for_transformers)

@@ -3,13 +3,12 @@
 from dataclasses import dataclass, field
 from functools import cached_property
 
-import torch
 from torch import Tensor
 
-from common.tree import TokenTree
-from workers.engine.kv_cache import KVCache
+from workers.engine.kv_cache import KVCache, Moves
 from workers.engine.pages import runs_of, slot_of
 from workers.engine.sequence import Sequence
+from workers.engine.transfer import upload
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Segment:
     num_keys: int
     num_tokens: int
     pages: list[int]
-    tree: TokenTree
+    parents: list[int]  # of its nodes
     masks: dict[int | None, Tensor | None] = field(default_factory=dict)  # by window
 
     @property
@@ -67,30 +66,24 @@ class Tensors:
     logit_rows: Tensor
 
 
+@dataclass
 class Batch:
-    def __init__(
-        self,
-        chunks: list[Chunk],
-        cache: KVCache,
-        windows: list[int | None],
-        device: torch.device,
-    ) -> None:
-        self.cache, self.windows, self._device = cache, windows, device
-        self.segments: list[Segment] = []
-        self.tokens: list[int] = []
-        self.positions: list[int] = []
-        self.slots: list[int] = []
-        self.logit_rows: list[int] = []
-        for chunk in chunks:
-            self._add(chunk)
+    cache: KVCache
+    windows: list[int | None]
+    moves: Moves = field(default_factory=lambda: ([], []))  # made in the cache just before it
+    segments: list[Segment] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    slots: list[int] = field(default_factory=list)
+    logit_rows: list[int] = field(default_factory=list)
 
     @cached_property
     def tensors(self) -> Tensors:
         parts = self.tokens, self.positions, self.slots, self.logit_rows
-        joined = torch.tensor([number for part in parts for number in part], device=self._device)
+        joined = upload([number for part in parts for number in part], self.cache.device)
         return Tensors(*joined.split([len(part) for part in parts]))
 
-    def _add(self, chunk: Chunk) -> None:
+    def add(self, chunk: Chunk) -> None:
         sequence, nodes, first_row = chunk.sequence, chunk.nodes, len(self.tokens)
         tree, start = sequence.tree, sequence.num_cached
         end = start + chunk.num_tokens
@@ -100,4 +93,6 @@ class Batch:
         self.slots += (slot_of(sequence.pages, key) for key in keys[-chunk.num_rows :])
         rows = slice(first_row, len(self.tokens))
         self.logit_rows += range(rows.stop - chunk.num_logit_rows, rows.stop)
-        self.segments.append(Segment(rows, len(keys), end, sequence.pages, tree))
+        self.segments.append(
+            Segment(rows, len(keys), end, sequence.pages, tree.parents[: nodes.stop])
+        )

@@ -6,16 +6,24 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from common.errors import FatalError, first_line
 from common.placement import Placement
 from workers.engine.batch import Batch, Chunk
 from workers.engine.kv_cache import KVCache
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On a CPU, torch raises a plain RuntimeError."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
-        error
-    )
+    """On a CPU, and outside its own allocator on a GPU, torch raises other errors."""
+    is_named = any(words in str(error) for words in ("allocate memory", "out of memory"))
+    return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)
+
+
+def raise_if_fatal(error: Exception) -> None:
+    """No request is to blame for these, and none could be served after them."""
+    if isinstance(error, FatalError):
+        raise error
+    if isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error):
+        raise FatalError(f"the device failed: {first_line(error)}") from error
 
 
 @dataclass(frozen=True)
@@ -38,7 +46,10 @@ class Engine:
     @torch.no_grad()
     def run(self, chunks: list[Chunk]) -> list[Tensor]:
         """One forward pass. Gives each chunk its logit rows, in float32 on the device."""
-        logits = self.decoder(Batch(chunks, self.cache, self.windows, self.device))
+        batch = Batch(self.cache, self.windows, self.cache.settle())
+        for chunk in chunks:
+            batch.add(chunk)
+        logits = self.decoder(batch)
         parts = logits[:, : self.vocab_size].float().split([c.num_logit_rows for c in chunks])
         for chunk in chunks:
             chunk.sequence.advance(chunk.num_tokens, len(chunk.nodes))

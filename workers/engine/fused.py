@@ -1,7 +1,7 @@
-"""A Llama-shaped decoder in few operations, for drafters that the native one cannot run.
+"""A Llama-shaped decoder in few operations, for wherever the native one cannot run.
 
-A small model's step is bound by Python rather than by its weights. This one joins q, k and v
-into one matrix and gate and up into another, and calls no modules in its layers.
+A pass of few rows is bound by Python, or by a GPU's launches, as much as by its weights. This one
+joins q, k and v into one matrix and gate and up into another, and calls no modules in its layers.
 """
 
 from typing import Any
@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
-from workers.engine.attention import attend
-from workers.engine.batch import Batch
+from workers.engine.attention import Attend, TorchDecoder
+from workers.engine.batch import Tensors
 from workers.engine.packing import Packer
 
 
@@ -42,23 +42,25 @@ class _Layer:
 class FusedWeights:
     def __init__(self, model: Any, packer: Packer) -> None:
         config, body = model.config, model.model
+        first = body.layers[0].self_attn
+        self.head_dim: int = first.head_dim
+        # By the weights, of which this may be one rank's part.
+        self.num_heads = len(first.q_proj.weight) // self.head_dim
+        self.num_kv_heads = len(first.k_proj.weight) // self.head_dim
         (self.head,) = packer.pack([[model.lm_head]])
         self.embed = packer.embedding(body.embed_tokens)
         self.rotary = body.rotary_emb.to(packer.device)
         self.layers = [_Layer(layer, packer) for layer in body.layers]
         self.norm = packer.place(body.norm.weight)
-        self.num_heads: int = config.num_attention_heads
-        self.num_kv_heads: int = config.num_key_value_heads
-        self.head_dim: int = body.layers[0].self_attn.head_dim
         self.eps: float = config.rms_norm_eps
 
 
-class FusedDecoder(FusedWeights):
-    def __call__(self, batch: Batch) -> Tensor:  # [logit rows, vocabulary]
+class FusedDecoder(FusedWeights, TorchDecoder):
+    def forward(self, tensors: Tensors, attend: Attend) -> Tensor:
         heads, dim, eps = self.num_heads, self.head_dim, self.eps
-        x = self.embed(batch.tensors.tokens)  # [rows, width]
+        x = self.embed(tensors.tokens)  # [rows, width]
         rows, width = x.shape
-        cos, sin = self.rotary(x, batch.tensors.positions[None])  # [1, rows, dim]
+        cos, sin = self.rotary(x, tensors.positions[None])  # [1, rows, dim]
         # With the sign in `sin`, rotating a vector's halves is one roll.
         sin[..., : dim // 2] *= -1
         for index, layer in enumerate(self.layers):
@@ -69,8 +71,8 @@ class FusedDecoder(FusedWeights):
                 q.copy_(rms_norm(q, (dim,), layer.query_norm, eps))
                 k.copy_(rms_norm(k, (dim,), layer.key_norm, eps))
             qk = torch.addcmul(qk * cos, qk.roll(dim // 2, -1), sin)
-            attended = attend(batch, index, qk[:heads], qk[heads:], v, dim**-0.5)
+            attended = attend(index, qk[:heads], qk[heads:], v, dim**-0.5, None)
             x += layer.output(attended.reshape(rows, -1))
             gate, up = layer.gate_up(rms_norm(x, (width,), layer.mlp_norm, eps)).chunk(2, -1)
             x += layer.down(silu(gate).mul_(up))
-        return self.head(rms_norm(x[batch.tensors.logit_rows], (width,), self.norm, eps))
+        return self.head(rms_norm(x[tensors.logit_rows], (width,), self.norm, eps))

@@ -4,11 +4,12 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from workers.engine.batch import Batch
+from workers.engine.attention import Attend, TorchDecoder
+from workers.engine.batch import Tensors
 from workers.engine.packing import PackedLinear, Packer, matrices
 
 
-class StockDecoder:
+class StockDecoder(TorchDecoder):
     def __init__(self, model: Any, packer: Packer) -> None:
         linears = matrices(model)
         # Largest first: its float32 copy then comes while the least is in memory.
@@ -22,13 +23,13 @@ class StockDecoder:
                 packer.place_own([module])
         self._model = model
 
-    def __call__(self, batch: Batch) -> Tensor:  # [logit rows, vocabulary]
+    def forward(self, tensors: Tensors, attend: Attend) -> Tensor:
         output = self._model(
-            input_ids=batch.tensors.tokens[None],
-            position_ids=batch.tensors.positions[None],
+            input_ids=tensors.tokens[None],
+            position_ids=tensors.positions[None],
             use_cache=False,
-            logits_to_keep=batch.tensors.logit_rows,
-            batch=batch,
+            logits_to_keep=tensors.logit_rows,
+            attend=attend,
         )
         logits: Tensor = output.logits[0]
         return logits

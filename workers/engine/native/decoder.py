@@ -66,7 +66,7 @@ class NativeDecoder:
         for own in batch.segments:
             segments += own.rows.start, own.num_rows, own.num_keys, own.num_tokens
             segments += len(lists), len(lists) + len(own.pages)
-            lists += own.pages + own.tree.parents
+            lists += own.pages + own.parents
         parts = batch.positions, batch.slots, batch.logit_rows, lists, segments
         numbers = array("i", [number for part in parts for number in part])
         sizes = (numbers.itemsize * len(part) for part in parts[:-1])
@@ -98,7 +98,7 @@ class NativeDecoder:
             _place_of(weights.head),
             address(weights.norm),
             address(self._frequencies),
-            batch.cache.capacity,
+            batch.cache.num_slots,
             len(weights.layers),
             weights.num_heads,
             weights.num_kv_heads,
