@@ -86,7 +86,7 @@ def delayed_worker(role: Role, settings: Settings, pass_s: float, free_rows: int
 
     device, shape = torch.device("cpu"), KVShape(1, 1, 1, torch.float32, turns_keys=False)
     kv = KVCache(shape, Pages(CONTEXT, idle_share=0), device)
-    engine = Engine(decode, kv, [None], device, VOCABULARY, CONTEXT, "sleep", "stand-in")
+    engine = Engine(decode, kv, [None], VOCABULARY, CONTEXT, "sleep", "stand-in")
     return Worker(role, settings, load_card(settings.target), engine)
 
 

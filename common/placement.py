@@ -12,7 +12,7 @@ class Placement:
     machine: str
     cores: tuple[int, ...]  # those that it may run on
     threads: int
-    gpu: str = ""  # which card, if it computes on one
+    gpu: str = ""  # which cards, with commas between, if it computes on any
 
     @classmethod
     def here(cls, threads: int, gpu: str) -> "Placement":
@@ -27,6 +27,6 @@ class Placement:
         if self.machine != other.machine:
             return False
         if self.gpu or other.gpu:
-            return self.gpu == other.gpu
+            return not set(self.gpu.split(",")).isdisjoint(other.gpu.split(","))
         overlap = not set(self.cores).isdisjoint(other.cores)
         return overlap and self.threads + other.threads > len({*self.cores, *other.cores})

@@ -15,6 +15,7 @@ from common.errors import DrafterRefusedError, FatalError
 from common.model_card import ModelIdentity
 from common.placement import Placement
 from common.streams import Streams
+from common.tuning import Tuning
 
 HEARTBEAT_S = 1.0
 _LEFT_TTL_S = 60
@@ -34,7 +35,10 @@ class Member(BaseModel):
     # The rest describes workers.
     fingerprint: str = ""  # the weights, and how they are rounded
     device: str = ""
+    gpu: str = ""  # the card's name
+    dtype: str = ""  # of its activations
     kernel: str = ""
+    tuning: Tuning = Field(default_factory=Tuning)
     max_context: int = 0
     kv_tokens: int = 0
     free_kv_tokens: int = 0

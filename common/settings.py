@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 from pydantic_core import ErrorDetails
 from pydantic_settings import (
     BaseSettings,
@@ -51,7 +51,10 @@ class WorkerSettings(_Section):
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     kernel: Literal["auto", "native", "int8", "fp16", "onednn", "portable"] = "auto"
     threads: int | None = Field(None, ge=1, le=1024)
+    attention: Literal["auto", "paged", "portable"] = "auto"
+    graph_rows: int | None = Field(None, ge=0, le=2048)
     kv_cache_gb: float | None = Field(None, gt=0)
+    kv_cache_fraction: float | None = Field(None, gt=0, le=0.95)
     max_context: int | None = Field(None, ge=2)
     prefill_chunk: int = Field(256, ge=1)
     prefix_cache: float = Field(0.25, ge=0, le=1)
@@ -64,6 +67,13 @@ class WorkerSettings(_Section):
             return device
         raise ValueError(f"should be auto, cpu, cuda or cuda:N, got {quote(device)}")
 
+    @field_validator("graph_rows")
+    @classmethod
+    def _has_paged_attention(cls, rows: int | None, info: ValidationInfo) -> int | None:
+        if rows and info.data.get("attention") == "portable":
+            raise ValueError("graphs need paged attention, and `attention` is portable")
+        return rows
+
 
 class DraftSettings(WorkerSettings):
     model_name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -75,6 +85,7 @@ class TargetSettings(WorkerSettings):
     served_model_name: Name | None = None
     chat_template: Name | None = None
     tree_rows: int | None = Field(None, ge=1)
+    tensor_parallel: int = Field(1, ge=1, le=64)
 
 
 class GatewaySettings(_Section):

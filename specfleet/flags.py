@@ -57,10 +57,18 @@ def _worker_flags(role: str, kernels: str) -> Flags:
         f"{role}.kernel": (f"--{role}-kernel", f"auto, native, {kernels}, onednn or portable."),
         f"{role}.threads": (f"--{role}-threads", "CPU threads for each worker."),
         f"{role}.kv_cache_gb": (f"--{role}-kv-cache-gb", "Memory for each worker's KV cache."),
+        f"{role}.kv_cache_fraction": (f"--{role}-kv-cache-fraction", "Or a share of what is free."),
+        f"{role}.attention": (f"--{role}-attention", "auto, paged or portable."),
+        f"{role}.graph_rows": (f"--{role}-graph-rows", "The widest CUDA graph; 0 for none."),
     }
 
 
-TARGET: Flags = TARGET_MODEL | _worker_flags("target", "fp16") | TELEMETRY
+TARGET: Flags = {
+    **TARGET_MODEL,
+    **_worker_flags("target", "fp16"),
+    "target.tensor_parallel": ("--tensor-parallel", "Split each target over this many GPUs."),
+    **TELEMETRY,
+}
 DRAFT: Flags = {
     **_worker_flags("draft", "int8, fp16"),
     "target.model_name": TARGET_MODEL["target.model_name"],

@@ -1,6 +1,7 @@
 """Runs one role in this process."""
 
 import os
+import signal
 import sys
 from typing import Literal
 
@@ -11,6 +12,8 @@ from common.settings import Settings
 from common.streams import connect
 from common.telemetry import tracing
 from specfleet import signals
+
+_EXIT_S = 10
 
 
 def run_orchestrator(settings: Settings) -> None:
@@ -38,8 +41,12 @@ def run_worker(role: Literal["draft", "target"], settings: Settings) -> None:
     os.environ.setdefault("GOMP_SPINCOUNT", "30000")
     from workers.service import load_worker
 
-    with tracing(role, settings) as tracer:
-        signals.run(load_worker(role, settings, members).serve(tracer))
+    try:
+        with tracing(role, settings) as tracer:
+            signals.run(load_worker(role, settings, members).serve(tracer))
+    finally:
+        if role == "target" and settings.target.tensor_parallel > 1:
+            signal.alarm(_EXIT_S)  # at exit, NCCL may wait for ever for ranks that are gone
 
 
 async def read_members(settings: Settings) -> list[Member]:

@@ -7,6 +7,7 @@ from rich.table import Table
 from common.registry import Member, Registry, is_ready
 from common.settings import Settings
 from common.streams import Streams, connect
+from common.tuning import Tuning
 from specfleet.terminal import plain_console, plain_table, printable
 
 Status = dict[str, Any]
@@ -35,6 +36,10 @@ def print_status(status: Status) -> None:
     console.print(headline(status))
     if status["members"]:
         console.print(member_table(status))
+    for member in status["members"]:
+        for part, cause in member["tuning"]["switched_off"].items():
+            line = f"{member['name']} has switched off {part}: {cause}"
+            console.print(printable(line), soft_wrap=True)
 
 
 def headline(status: Status) -> str:
@@ -51,11 +56,12 @@ def member_table(status: Status) -> Table:
     table.columns[0].no_wrap = True
     for member in status["members"]:
         size = member["kv_tokens"]
+        runs_on = f"{member['device']} {member['kernel']}", str(Tuning(**member["tuning"]))
         table.add_row(
             printable(member["name"]),
             str(member["pid"]),
             printable(member["model"]),
-            printable(f"{member['device']} {member['kernel']}"),
+            printable(", ".join(filter(None, runs_on))),
             str(member["load"]),
             f"{1 - member['free_kv_tokens'] / size:.1%}" if size else "",
         )

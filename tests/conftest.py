@@ -1,11 +1,16 @@
 import os
 import socket
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import pytest
 import structlog
 import torch
 from hypothesis import HealthCheck, settings
+
+# Triton reads this when it is first imported, which transformers may do.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 
 from specfleet.children import Child, stop_children
 from specfleet.private_redis import find_server
@@ -27,6 +32,22 @@ torch.set_num_threads(1)
 
 for name in [name for name in os.environ if name.startswith(("SPECFLEET_", "OTEL_"))]:
     del os.environ[name]
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], scope="session")
+def device(request):
+    """One on which the tuned path runs."""
+    if request.param == "cpu" and torch.cuda.is_available():
+        pytest.skip("Triton compiles for this machine's GPU, and then cannot interpret")
+    if request.param == "cpu" and not find_spec("triton"):
+        assert not os.environ.get("CI"), "CI must test the attention kernel"
+        pytest.skip("Triton is not installed")
+    return request.param
 
 
 @contextmanager

@@ -274,9 +274,9 @@ class Scheduler:
         sampled = self._sample([session for session, _ in plan], outputs)
         self.last_pass = Pass(parts, started_ns, time.time_ns()) if parts else None
         replies: list[tuple[Session, Reply | None]] = []
-        for session, reply in sampled:
+        for session, later in sampled:
             try:
-                replies.append((session, reply.get()))
+                replies.append((session, later.get()))
             except Exception as error:
                 self._fail(session, error)
         seconds = time.perf_counter() - started

@@ -51,7 +51,8 @@ class Worker:
     ) -> None:
         self.name = new_name(role)
         self._role, self._settings, self._card, self._engine = role, settings, card, engine
-        self._placement, self._meter = engine.placement, probe_costs(engine)
+        self._placement, self._gpu = engine.placement, engine.gpu_name
+        self._meter = probe_costs(engine)
         self._prefill_chunk: int = getattr(settings, role).prefill_chunk
         self._scheduler = Scheduler(
             self.name,
@@ -74,7 +75,10 @@ class Worker:
             metrics_url=self.observer.monitor.url,
             fingerprint=engine.fingerprint,
             device=str(engine.device),
+            gpu=self._gpu,
+            dtype=str(engine.cache.shape.dtype).removeprefix("torch."),
             kernel=engine.kernel,
+            tuning=engine.tuning,
             max_context=engine.max_context,
             kv_tokens=engine.cache.capacity,
             free_kv_tokens=engine.cache.pages.num_free * PAGE_SIZE,
@@ -85,10 +89,18 @@ class Worker:
         )
 
     async def serve(self, tracer: Tracer) -> None:
+        try:
+            await self._serve(tracer)
+        finally:
+            if self._engine.followers:
+                self._engine.followers.close()
+
+    async def _serve(self, tracer: Tracer) -> None:
         async with connect(self._settings) as streams:
             registry = Registry(streams)
             check_fit(me := self.describe(), await persist(registry.members))
-            log.info("ready", name=me.name, kernel=me.kernel, max_context=me.max_context)
+            tuned = {"tuned": str(me.tuning)} if str(me.tuning) else {}
+            log.info("ready", name=me.name, kernel=me.kernel, max_context=me.max_context, **tuned)
             self._turned_at = time.monotonic()
             with (
                 self.observer.running(tracer),
@@ -121,6 +133,8 @@ class Worker:
         since: dict[str, float] = {}  # when each owner of our requests was first missed
         while True:
             await asyncio.sleep(HEARTBEAT_S)
+            if self._engine.followers:
+                self._engine.followers.check()
             owners, members = self._scheduler.owners, await persist(registry.members)
             if self._role == "draft":
                 check_fit(me, members)  # it may have started before anyone who knows the target
@@ -130,6 +144,8 @@ class Worker:
             self._scheduler.tidy({owner for owner in since if now - since[owner] > _OWNER_GRACE_S})
 
     def _is_stuck(self) -> bool:
+        if self._engine.followers and self._engine.followers.have_failed:
+            return True
         longest_s = self._meter.costs(self._prefill_chunk + len(self._scheduler))
         patience_s = _STUCK_TTLS * self._settings.member_ttl_s + _STUCK_PASSES * longest_s
         return time.monotonic() - self._turned_at > patience_s

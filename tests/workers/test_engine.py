@@ -1,13 +1,15 @@
 """The engine against transformers' own forward pass."""
 
+from unittest.mock import patch
+
 import pytest
-import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from common.families import SUPPORTED
 from common.tree import ROOT, TokenTree
 from tests.support import models
+from tests.support.passes import TOKENS, assert_stock, run, trees
 from workers.engine.batch import Chunk
 from workers.engine.fused import FusedDecoder
 from workers.engine.native.decoder import NativeDecoder
@@ -15,7 +17,6 @@ from workers.engine.pages import PAGE_SIZE, runs_of
 from workers.engine.sequence import Sequence
 from workers.engine.stock import StockDecoder
 
-TOKENS = st.integers(3, 299)
 PROMPTS = st.sampled_from([1, 7, 8, 9, 30]).flatmap(
     lambda length: st.lists(TOKENS, min_size=length, max_size=length)
 )
@@ -30,19 +31,11 @@ def load(folder, decoder):
     is_native = decoder is NativeDecoder or (not is_fused and models.has_native_kernels())
     if is_native and not models.has_native_kernels():
         pytest.skip("this machine has no C compiler with OpenMP")
-    engine = models.load(
-        folder, decoder is FusedDecoder, kernel="native" if is_native else "portable"
-    )
+    # These families run on the stock decoder when their activation is not SiLU.
+    with patch("workers.engine.loading.can_fuse", return_value=decoder is not StockDecoder):
+        engine = models.load(folder, kernel="native" if is_native else "portable")
     assert isinstance(engine.decoder, decoder)
     return engine
-
-
-@st.composite
-def trees(draw):
-    tree = TokenTree()
-    for _ in range(draw(st.integers(0, 10))):
-        tree.add(len(tree) - 1 - draw(st.integers(0, len(tree))), draw(TOKENS))
-    return tree
 
 
 @pytest.fixture(scope="module", params=CASES, ids=lambda case: f"{case[0]}-{case[1].__name__}")
@@ -51,15 +44,6 @@ def loaded(request, tmp_path_factory):
     family, decoder = request.param
     folder = models.save(models.random_model(family).bfloat16(), tmp_path_factory.mktemp(family))
     return folder, load(folder, decoder)
-
-
-def run(engine, sequences):
-    assert all(sequence.reserve(len(sequence.tree)) for sequence in sequences)
-    return engine.run([Chunk(sequence, sequence.num_uncached) for sequence in sequences])
-
-
-def assert_stock(folder, logits, tokens):
-    torch.testing.assert_close(logits, models.stock_logits(folder, tokens), atol=2e-4, rtol=0)
 
 
 @settings(max_examples=12)

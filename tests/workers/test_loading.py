@@ -140,7 +140,7 @@ def test_a_gpu_that_is_not_there_is_named(tiny):
         models.load(tiny, device="cuda:99")
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 @pytest.mark.parametrize("drafter", [False, True])
 def test_cuda_runs_in_the_checkpoints_dtype(narrow, drafter):
     engine = models.load(narrow, drafter, device="cuda")

@@ -6,10 +6,10 @@ import torch
 from common.tree import ROOT, TokenTree
 from tests.support import models
 from workers.engine.batch import Chunk
+from workers.engine.fused import FusedDecoder
 from workers.engine.native import library
 from workers.engine.native.matrix import Matrix
 from workers.engine.sequence import Sequence
-from workers.engine.stock import StockDecoder
 
 pytestmark = pytest.mark.skipif(not models.has_native_kernels(), reason="needs cc with OpenMP")
 
@@ -106,7 +106,7 @@ def test_rows_of_the_wrong_kind_are_refused():
 def test_without_a_compiler_torch_serves(tiny, monkeypatch, compiler):
     monkeypatch.setenv("CC", compiler)
     engine = models.load(tiny)
-    assert isinstance(engine.decoder, StockDecoder)
+    assert isinstance(engine.decoder, FusedDecoder)
     assert "native" not in engine.kernel
 
 

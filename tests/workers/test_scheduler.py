@@ -2,94 +2,31 @@
 
 import re
 import threading
-from dataclasses import replace
-from types import SimpleNamespace
 
 import pytest
 
-from common.costs import Costs
-from common.drafting.limits import TreeLimits
 from common.errors import FatalError
 from common.families import SUPPORTED
 from common.grammar.compiler import GrammarCompiler
-from common.grammar.constraint import Constraint, translate
-from common.grammar.state import GrammarSpec
 from common.messages import (
     Ahead,
     Drafted,
-    DraftJob,
     Failed,
     Miss,
     Release,
     Started,
     Verified,
-    VerifyJob,
 )
 from common.request_setup import Setup
 from common.sampling import Sampling
 from common.tree import TokenTree
 from tests.support import models
+from tests.support.scheduling import Harness, constrained, draft, header, speculate, verify
 from workers.draft import Drafter
-from workers.scheduler import FORGOTTEN_S, RUNNING_S, STALE_S, Scheduler
+from workers.scheduler import FORGOTTEN_S, RUNNING_S, STALE_S
 from workers.target import Target
 
 KV_GB_PER_TOKEN = 512 / 1e9
-
-
-class Harness:
-    def __init__(self, folder, role=Target, prefill_chunk=256, compile_grammar=None, **settings):
-        engine = models.load(folder, drafter=role is Drafter, **settings)
-        self.passes, self.now, self.sabotage = [], 0.0, lambda batch: None
-
-        def record(batch):
-            self.sabotage(batch)
-            self.passes.append([part.rows.stop - part.rows.start for part in batch.segments])
-            return engine.decoder(batch)
-
-        self.engine = replace(engine, decoder=record)
-        self.scheduler = Scheduler(
-            "w",
-            self.engine,
-            role("w", self.engine),
-            SimpleNamespace(costs=Costs((1, 8, 16), (1.0, 1.0, 2.0)), record=lambda *_, **__: None),
-            compile_grammar,
-            prefill_chunk,
-            lambda: self.now,
-        )
-
-    def ask(self, *messages):
-        for message in messages:
-            self.scheduler.receive(message)
-        while self.scheduler.step():
-            pass
-        return self.scheduler.take_replies()
-
-
-def header(request):
-    return {"request": request, "owner": "o", "round": 0, "traceparent": ""}
-
-
-def context(request, tokens, base):
-    own = {"base": base, "tokens": tokens, "setup": None if base else Setup(1, Sampling(300))}
-    return header(request) | own
-
-
-def verify(request, tokens, base=0, tree=None):
-    return VerifyJob(**context(request, tokens, base), tree=tree or TokenTree())
-
-
-def draft(request, tokens, base=0, max_depth=7):
-    return DraftJob(**context(request, tokens, base), limits=TreeLimits.fixed(7, 7, max_depth))
-
-
-def speculate(target, drafter, prompt, count):
-    tokens, base, trees = list(prompt), 0, []
-    while len(tokens) < len(prompt) + count:
-        trees.append(tree := drafter.ask(draft("a", tokens[base:], base))[0].tree)
-        (verdict,) = target.ask(verify("a", tokens[base:], base, tree))
-        base = len(tokens)
-        tokens += [*(tree.tokens[node] for node in verdict.path), verdict.bonus]
-    return tokens[len(prompt) :][:count], trees
 
 
 @pytest.mark.parametrize("family", SUPPORTED)
@@ -193,11 +130,6 @@ def test_a_drafter_without_room_answers_at_once_with_no_tree(tiny):
         (reply,) = drafter.ask(job)
         assert isinstance(reply, Drafted)
         assert len(reply.tree) == 0
-
-
-def constrained(job, regex, **options):
-    spec = GrammarSpec(translate(Constraint("regex", "regex", regex)), 300, (models.EOS,))
-    return job.model_copy(update={"setup": Setup(len(job.tokens), Sampling(300), spec, **options)})
 
 
 @pytest.fixture(scope="module")

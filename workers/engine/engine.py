@@ -1,15 +1,18 @@
 """A loaded model and its KV cache: chunks in, logits out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from common.errors import FatalError, first_line
 from common.placement import Placement
+from common.tuning import Tuning
 from workers.engine.batch import Batch, Chunk
 from workers.engine.kv_cache import KVCache
+from workers.engine.parallel.leader import Followers
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -31,17 +34,30 @@ class Engine:
     decoder: Callable[[Batch], Tensor]
     cache: KVCache
     windows: list[int | None]
-    device: torch.device
     vocab_size: int
     max_context: int
     kernel: str
     fingerprint: str
+    tuning: Tuning = field(default_factory=Tuning)
+    followers: Followers | None = None  # the other ranks, if it leads any
+
+    @property
+    def device(self) -> torch.device:
+        return self.cache.device
 
     @property
     def placement(self) -> Placement:
-        is_gpu = self.device.type == "cuda"
-        gpu = str(torch.cuda.get_device_properties(self.device).uuid) if is_gpu else ""
-        return Placement.here(torch.get_num_threads(), gpu)
+        gpus = ",".join(str(gpu.uuid) for gpu in self._gpus)
+        return Placement.here(torch.get_num_threads() * self.tuning.tensor_parallel, gpus)
+
+    @property
+    def gpu_name(self) -> str:
+        return next((gpu.name for gpu in self._gpus), "")
+
+    @property
+    def _gpus(self) -> list[Any]:
+        count = self.tuning.tensor_parallel if self.device.type == "cuda" else 0
+        return [torch.cuda.get_device_properties(self.device.index + n) for n in range(count)]
 
     @torch.no_grad()
     def run(self, chunks: list[Chunk]) -> list[Tensor]:

@@ -5,7 +5,7 @@ import mmap
 import sys
 import threading
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -15,6 +15,9 @@ from transformers.pytorch_utils import Conv1D
 
 from workers.engine.kernels import Kernel, Linear
 from workers.engine.progress import Progress
+
+# For a module that holds one rank's part: what makes the whole output from that part's.
+Joins = Mapping[nn.Module, Callable[[Linear], Linear]]
 
 _MAX_THREADS = 4
 
@@ -48,9 +51,10 @@ class Packer:
         device: torch.device,
         dtype: torch.dtype,
         progress: Progress,
+        joins: Joins,
     ) -> None:
         self.device, self.dtype = device, dtype
-        self._kernels = kernels
+        self._kernels, self._joins = kernels, joins
         self._progress = progress
         self._used: Counter[str] = Counter()
         parameters = model.named_parameters(remove_duplicate=False)
@@ -82,6 +86,10 @@ class Packer:
         return copy
 
     def embedding(self, module: Any) -> nn.Module:
+        placed, join = self._place_embedding(module), self._joins.get(module)
+        return PackedLinear(join(placed)) if join else placed
+
+    def _place_embedding(self, module: Any) -> nn.Module:
         if type(module) is nn.Embedding and module.weight.dtype.itemsize < self.dtype.itemsize:
             return NarrowEmbedding(module.weight.detach().to(self.device, copy=True), self.dtype)
         self.place_own([module])
@@ -113,7 +121,8 @@ class Packer:
             module.weight = None
         bias = None if modules[0].bias is None else torch.cat([self.place(m.bias) for m in modules])
         kernel = next(kernel for kernel in self._kernels if kernel.holds(weight))
-        return kernel, kernel.pack(weight, bias), size
+        linear, join = kernel.pack(weight, bias), self._joins.get(modules[0])
+        return kernel, join(linear) if join else linear, size
 
     def _spend(self, parameter: Tensor) -> None:
         if self._users[parameter.data_ptr()] == 1:  # a tied weight is read again

@@ -12,14 +12,14 @@ log = structlog.get_logger()
 
 
 class Progress:
-    def __init__(self, model_name: str, total: int) -> None:
+    def __init__(self, model_name: str, total: int, *, is_shown: bool) -> None:
         self._model_name, self._total, self._done = model_name, total, 0
         self._logged_at = time.monotonic()
         self._bar = tqdm(
             desc=f"Loading {model_name}",
             total=total,
             leave=False,
-            disable=not sys.stderr.isatty(),
+            disable=not (is_shown and sys.stderr.isatty()),
             bar_format="{l_bar}{bar}| {elapsed}<{remaining}",
         )
 

@@ -38,7 +38,7 @@ class Later(Generic[T]):
 def download(values: Sequence[Later[T]], device: torch.device) -> list[Later[T]]:
     """The same values on the host, by one transfer. It waits for the device even with none."""
     tensors = [tensor for value in values for tensor in value.tensors]
-    parts = [tensor.contiguous().view(-1).view(torch.uint8) for tensor in tensors]
+    parts = [_bytes_of(tensor) for tensor in tensors]
     joined = torch.cat(parts) if parts else torch.empty(1, dtype=torch.uint8, device=device)
     pieces = joined.cpu().split([len(part) for part in parts] or 1)
     # A copy, because a piece need not start at a multiple of its dtype's size.
@@ -47,3 +47,8 @@ def download(values: Sequence[Later[T]], device: torch.device) -> list[Later[T]]
         for piece, like in zip(pieces, tensors, strict=False)
     )
     return [replace(value, tensors=[next(host) for _ in value.tensors]) for value in values]
+
+
+def _bytes_of(tensor: Tensor) -> Tensor:
+    # A tensor of one element counts as contiguous whatever its stride.
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

@@ -1,0 +1,20 @@
+"""Which of the tuned parts a worker runs on."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Tuning:
+    paged_attention: bool = False
+    tiers: tuple[int, ...] = ()  # the widths that passes are padded to
+    graphs: bool = False  # whether the tiers are captured
+    tensor_parallel: int = 1
+    switched_off: dict[str, str] = field(default_factory=dict)  # each part that failed, and why
+
+    def __str__(self) -> str:
+        parts = ["paged attention"] if self.paged_attention else []
+        if self.tiers:
+            parts.append(f"{'graphs' if self.graphs else 'padded tiers'} to {self.tiers[-1]} rows")
+        if self.tensor_parallel > 1:
+            parts.append(f"{self.tensor_parallel} ranks")
+        return ", ".join(parts)

@@ -1,0 +1,1 @@
+"""One target on several cards: tensor parallelism."""

@@ -1,0 +1,58 @@
+"""A rank other than the first: runs each batch that it reads, and ends when its leader does."""
+
+import os
+import shutil
+import signal
+import sys
+import threading
+from pathlib import Path
+from queue import SimpleQueue
+from typing import Any
+
+import msgpack
+import structlog
+
+from common.errors import FatalError, first_line
+from common.settings import TargetSettings
+
+
+def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C reaches the leader too
+    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+    # The leader does the talking, and a library's print must not pass for our last words.
+    structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
+    last_words = os.dup(1)
+    os.dup2(2, 1)
+    messages: SimpleQueue[Any] = SimpleQueue()
+    threading.Thread(target=_read, args=(messages, folder), daemon=True).start()
+    try:
+        _follow(rank, folder, messages)
+    except Exception as error:
+        os.write(last_words, first_line(error).encode(errors="replace"))
+    finally:
+        os._exit(FatalError.exit_code)  # an orderly exit would wait for the other ranks
+
+
+def _read(messages: SimpleQueue[Any], folder: Path) -> None:
+    """A thread, so that the leader's death is noticed while loading, or inside a collective."""
+    for message in msgpack.Unpacker(os.fdopen(0, "rb", buffering=0)):
+        messages.put(message)
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)
+
+
+def _follow(rank: int, folder: Path, messages: SimpleQueue[Any]) -> None:
+    # These take seconds, in which the leader may die or be interrupted.
+    import torch
+
+    from workers.engine.loading import load_follower
+    from workers.engine.parallel import wire
+
+    engine = load_follower(TargetSettings(**messages.get()), rank, folder)
+    with torch.no_grad():
+        while True:
+            engine.decoder(wire.rebuild(messages.get(), engine.cache, engine.windows))
+
+
+if __name__ == "__main__":
+    main()

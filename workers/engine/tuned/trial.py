@@ -1,0 +1,103 @@
+"""Compares a tuned part with the portable path, on the model that is being served."""
+
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from common.tree import ROOT
+from workers.engine.attention import attend
+from workers.engine.batch import Batch, Chunk
+from workers.engine.engine import Engine
+from workers.engine.sequence import Sequence
+from workers.engine.tuned.paged import PagedDecoder
+from workers.engine.tuned.tiers import Tier
+
+_PARENTS = (ROOT, ROOT, 0, 1, 3, 3, 5)
+_DEPTH = 4
+# Several pages and blocks of keys, and a window that ends among them.
+_CONTEXT = 150
+_WINDOW = 70
+_NEIGHBOUR_TOKENS = 3
+_MOST_ROWS = 2 + len(_PARENTS) + _NEIGHBOUR_TOKENS
+
+
+class DisagreementError(Exception):
+    pass
+
+
+def check_attention(engine: Engine, paged: PagedDecoder) -> None:
+    """In every layer on the same inputs, so that rounding does not add up and hide a fault."""
+    errors: list[Tensor] = []
+    failures: list[Exception] = []
+    with _small_tree(engine, _MOST_ROWS, seed=0) as batch:
+        batch = replace(batch, windows=[own and min(own, _WINDOW) for own in batch.windows])
+        tensors, tuned = paged.attention.unpadded(batch)
+
+        def both(*arguments: Any) -> Tensor:
+            """It does not raise, since other ranks would wait for the rest of this pass."""
+            try:
+                own = None if failures else tuned(*arguments)
+            except Exception as error:
+                own = None
+                failures.append(error)
+            expected = attend(batch, *arguments)
+            if own is not None:
+                errors.append((own - expected).abs().max() / expected.abs().max().clamp_min(1e-4))
+            return expected
+
+        paged.model.forward(tensors, both)
+    if failures:
+        raise failures[0]
+    _judge(torch.stack(errors), max(1e-3, 8 * torch.finfo(engine.cache.shape.dtype).eps))
+
+
+def check_tiers(engine: Engine, tiers: list[Tier]) -> None:
+    """By their logits, which have a whole pass of rounding in them."""
+    errors = []
+    for tier in tiers:
+        with _small_tree(engine, tier.layout.width, seed=tier.layout.width) as batch:
+            own, expected = tier(batch), engine.decoder(batch).float()
+        spread = (expected - expected.mean(1, keepdim=True)).norm(dim=1)
+        errors.append((own - expected).norm(dim=1) / spread.clamp_min(1e-6))
+    _judge(torch.cat(errors), max(1e-2, 32 * torch.finfo(engine.cache.shape.dtype).eps))
+
+
+def _judge(errors: Tensor, tolerance: float) -> None:
+    if not (error := float(errors.max())) <= tolerance:  # or it is not a number
+        raise DisagreementError(
+            f"it differs from the portable path by {error:.2g}, where {tolerance:.2g} is allowed"
+        )
+
+
+@contextmanager
+def _small_tree(engine: Engine, max_rows: int, seed: int) -> Iterator[Batch]:
+    """A cached context with new tokens and a branching tree, beside a short prompt.
+
+    No sequence is advanced, so nothing of it reaches the prefix cache.
+    """
+    cache, chance = engine.cache, random.Random(seed)
+    first, neighbour = Sequence(cache), Sequence(cache)
+    length = max(2, min(_CONTEXT, engine.max_context - _DEPTH))
+    first.commit(0, chance.choices(range(engine.vocab_size), k=length))
+    neighbour.commit(0, first.tokens[:_NEIGHBOUR_TOKENS])
+    num_new = min(2, max_rows, length - 1)
+    for parent in _PARENTS[: min(max_rows - num_new, cache.capacity - length)]:
+        first.tree.add(parent, (first.tokens[0] + len(first.tree)) % engine.vocab_size)
+    try:
+        first.reserve(len(first.tree))
+        (prefill := Batch(cache, engine.windows)).add(Chunk(first, length - num_new))
+        engine.decoder(prefill)
+        first.num_cached = length - num_new
+        batch = Batch(cache, engine.windows)
+        if max_rows >= _MOST_ROWS and neighbour.reserve(0):
+            batch.add(Chunk(neighbour, neighbour.num_uncached))
+        batch.add(Chunk(first, num_new))
+        yield batch
+    finally:
+        first.evict()
+        neighbour.evict()
