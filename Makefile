@@ -6,13 +6,24 @@ BIN := .venv/bin
 PIP := $(BIN)/python -m pip install --disable-pip-version-check
 CPU_TORCH := torch==2.13.0+cpu
 
-.PHONY: run test install lint bench chaos soak clean
+NEED_GPU = @$(BIN)/python -c 'import sys, torch; sys.exit(not torch.cuda.is_available() and \
+	f"torch {torch.__version__} sees no GPU. If nvidia-smi does, run make clean and try again.")'
+# The KV caches are small, so that transformers' copy of the weights fits beside the fleet.
+ON_GPU := --target-device cuda --draft-device cuda --target-kv-cache-gb 2 --draft-kv-cache-gb 0.5
+CHAT ?= chat
+JSON ?= json
+
+.PHONY: run test test-gpu install lint bench bench-gpu chaos soak clean
 
 run: install
 	$(BIN)/specfleet generate --temperature 0 --max-tokens 256 $(ARGS) -- "$$PROMPT"
 
-test: install
-	$(BIN)/python -m pytest -n 2 --dist loadfile $(ARGS)
+test: install .venv/.triton
+	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not gpu' $(ARGS)
+
+test-gpu: install
+	$(NEED_GPU)
+	$(BIN)/python -m pytest -m gpu $(ARGS)
 
 install: .venv/.installed
 
@@ -25,6 +36,12 @@ lint: install
 bench: install
 	$(BIN)/specfleet bench chat
 	$(BIN)/specfleet bench json
+
+bench-gpu: install
+	$(NEED_GPU)
+	$(BIN)/specfleet bench '$(CHAT)' $(ON_GPU) --transformers-dtype auto \
+		--modes auto,plain,transformers,transformers-assisted $(ARGS)
+	$(BIN)/specfleet bench '$(JSON)' $(ON_GPU) $(ARGS)
 
 chaos: install
 	$(BIN)/python -m chaos $(ARGS)
@@ -46,4 +63,9 @@ clean:
 		$(PIP) --no-deps '$(CPU_TORCH)' --index-url https://download.pytorch.org/whl/cpu; \
 	fi
 	$(PIP) --editable '.[dev]'
+	@touch $@
+
+# Large, and of no use to a CPU but for the tests.
+.venv/.triton: .venv/.installed
+	$(PIP) --editable '.[triton]'
 	@touch $@

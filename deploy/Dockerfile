@@ -1,7 +1,7 @@
 # One image for every role. Build from the repository's root.
 FROM python:3.12-slim
 
-# A worker compiles its CPU kernels when it starts, for the processor that it finds.
+# A worker compiles its kernels when it starts, for the processor or the GPU that it finds.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev \
     && rm -r /var/lib/apt/lists/*
@@ -22,6 +22,6 @@ RUN pip install /src && install /src/deploy/with-own-gpu /usr/local/bin && rm -r
 RUN useradd --create-home --uid 1000 specfleet && install -d -o specfleet /models /gpu-locks
 USER 1000
 WORKDIR /home/specfleet
-ENV HF_HOME=/models XDG_CACHE_HOME=/tmp/cache
+ENV HF_HOME=/models XDG_CACHE_HOME=/tmp/cache TRITON_CACHE_DIR=/tmp/cache/triton
 ENTRYPOINT ["specfleet"]
 CMD ["--help"]

@@ -75,13 +75,16 @@ def test_replicas_take_a_gpu_each_and_a_killed_one_frees_its_own(tmp_path):
     with ExitStack() as stack:
         replicas = []
 
-        def start():
-            replicas.append(
-                stack.enter_context(subprocess.Popen(command, env=environment, **pipes))
-            )
+        def start(count=1):
+            own = environment | {"GPU_COUNT": str(count)}
+            replicas.append(stack.enter_context(subprocess.Popen(command, env=own, **pipes)))
             return replicas[-1].stdout.readline().strip()
 
         assert [start(), start()] == ["GPU-a", "GPU-b"]
         replicas[1].send_signal(signal.SIGKILL)
         replicas[1].wait()
         assert [start(), start(), start()] == ["GPU-b", "GPU-a", "GPU-b"]
+        replicas[2].send_signal(signal.SIGKILL)
+        replicas[2].wait()
+        assert [start(2), start()] == ["GPU-b,GPU-a", "GPU-b"]
+        assert (start(3), replicas[-1].wait()) == ("", 1)

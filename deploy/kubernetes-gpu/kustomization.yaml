@@ -16,3 +16,12 @@ patches:
       - op: add
         path: /spec/template/spec/containers/0/resources/limits/nvidia.com~1gpu
         value: 1
+  # For NCCL, between a target's ranks.
+  - target: {kind: Deployment, name: target}
+    patch: |
+      - op: add
+        path: /spec/template/spec/volumes/-
+        value: {name: shm, emptyDir: {medium: Memory, sizeLimit: 1Gi}}
+      - op: add
+        path: /spec/template/spec/containers/0/volumeMounts/-
+        value: {name: shm, mountPath: /dev/shm}

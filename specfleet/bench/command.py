@@ -37,7 +37,9 @@ def bench(
         list[str] | None,
         Option(metavar="NAME=VARIABLE", help="The variable that holds a peer's API key."),
     ] = None,
-    transformers_dtype: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
+    transformers_dtype: Annotated[
+        str, Option(help="float32, bfloat16, float16, or auto: the checkpoint's.")
+    ] = "float32",
     baseline: Annotated[
         str | None, Option(help="Ratios are against it. Default: plain, or else the first.")
     ] = None,

@@ -8,7 +8,10 @@ from specfleet.bench.summary import Summary, answers
 
 
 def problems(record: Record, summary: Summary) -> list[str]:
-    """What fails a run. Another engine rounds differently, so its other answers do not."""
+    """What fails a run. Another engine rounds differently, so its other answers do not.
+
+    Nor do those of a 16-bit target, whose rounding follows the shape of each pass.
+    """
     errors = Counter(
         (turn.contender, sample.error)
         for turn in record.turns
@@ -16,18 +19,28 @@ def problems(record: Record, summary: Summary) -> list[str]:
         if sample.error
     )
     found = [f"{name} failed {count} requests: {why}" for (name, why), count in errors.items()]
-    if record.contenders[record.reference].kind == "fleet":
-        found += [
-            f"{row.contender} differs from {record.reference} at concurrency {row.concurrency} "
-            f"on {quote(row.differing)}"
-            for row in summary.rows
-            if row.differing and record.contenders[row.contender].kind == "fleet"
-        ]
-    return found
+    return found if _flips_near_ties(record) else found + _differences(record, summary)
 
 
-def cautions(record: Record) -> list[str]:
+def _flips_near_ties(record: Record) -> bool:
+    return any(dtype != "float32" for dtype in record.of_targets("dtype"))
+
+
+def _differences(record: Record, summary: Summary) -> list[str]:
+    return [
+        f"{row.contender} differs from {record.reference} at concurrency {row.concurrency} "
+        f"on {quote(row.differing)}"
+        for row in summary.rows
+        if row.differing
+        and all(record.contenders[own].kind == "fleet" for own in (row.contender, record.reference))
+    ]
+
+
+def cautions(record: Record, summary: Summary) -> list[str]:
     found = [] if record.is_complete else ["the run ended early"]
+    if _flips_near_ties(record):
+        advice = "near ties flip in 16 bits; --target-dtype float32 checks that it is no more"
+        found += [f"{line} ({advice})" for line in _differences(record, summary)]
     by_name = {
         name: answers(turn for turn in record.turns if turn.contender == name)
         for name in record.contenders

@@ -22,7 +22,10 @@ from specfleet.private_redis import find_server
 from specfleet.protocol import Session
 
 _PATIENCE_S = 10
-_MEMBER_FIELDS = {"role", "device", "kernel", "fingerprint", "max_context", "kv_tokens"}
+_MEMBER_FIELDS = {
+    *("role", "device", "gpu", "dtype", "kernel", "tuning"),
+    *("fingerprint", "max_context", "kv_tokens"),
+}
 
 
 class Lineup:
@@ -89,8 +92,13 @@ class Lineup:
             )
         self._members.append((Registry(streams), members))
         described["members"] = [
-            {"model": member.model.name} | member.model_dump(include=_MEMBER_FIELDS)
+            {"model": member.model.name} | member.model_dump(mode="json", include=_MEMBER_FIELDS)
             for member in members
+        ]
+        self.notes += [
+            f"{member.name} has switched off {part}: {cause}"
+            for member in members
+            for part, cause in member.tuning.switched_off.items()
         ]
         local = [member for member in members if member.host == socket.gethostname()]
         for member in local:

@@ -63,5 +63,5 @@ def _beside(file: Path) -> Path:
 
 def _to_json(record: Record) -> str:
     summary = summarise(record)
-    findings = {"cautions": cautions(record), "problems": problems(record, summary)}
+    findings = {"cautions": cautions(record, summary), "problems": problems(record, summary)}
     return json.dumps(asdict(summary) | findings | record.model_dump())

@@ -33,7 +33,7 @@ FLEET_MODES = {
 }
 STOCK_MODES = ("transformers", "transformers-assisted", "transformers-lookup")
 MODES = (*FLEET_MODES, *STOCK_MODES)
-STOCK_DTYPES = ("float32", "bfloat16", "float16")
+STOCK_DTYPES = ("float32", "bfloat16", "float16", "auto")
 # Request fields that only say how the fleet goes about its work.
 FLEET_FIELDS = ("speculation", "jump_forward", "verification", "json_whitespace", "timeout_s")
 _STOCK_FIELDS = {

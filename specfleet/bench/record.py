@@ -94,6 +94,11 @@ class Record(BaseModel):
         """The contender whose answers the others' are compared with."""
         return "plain" if "plain" in self.contenders else next(iter(self.contenders))
 
+    def of_targets(self, field: str) -> list[str]:
+        """The values that the fleet's targets gave for one field of their descriptions."""
+        members = (m for own in self.contenders.values() for m in own.settings.get("members", []))
+        return sorted({str(m[field]) for m in members if m["role"] == "target" and m.get(field)})
+
 
 def load_record(file: Path) -> Record:
     try:

@@ -56,7 +56,8 @@ class _Models:
         }
 
     def describe(self) -> dict[str, Any]:
-        return {"device": self._device, "dtype": self._dtype, "threads": torch.get_num_threads()}
+        dtype = str(self._target.dtype).removeprefix("torch.")
+        return {"device": self._device, "dtype": dtype, "threads": torch.get_num_threads()}
 
     def generate(self, mode: str, body: dict[str, Any]) -> Sample:
         stopwatch, request = _Stopwatch(), validate_request(body)
@@ -86,7 +87,7 @@ class _Models:
             model: Any = AutoModelForCausalLM.from_pretrained(
                 settings.model_name,
                 revision=settings.revision or "main",
-                dtype=getattr(torch, self._dtype),
+                dtype=self._dtype,
                 trust_remote_code=False,
             )
             return model.to(self._device)

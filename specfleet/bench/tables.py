@@ -26,7 +26,8 @@ def print_report(record: Record, summary: Summary) -> None:
             console.print(_table(rows, columns))
 
     machine, rows = record.machine, summary.rows
-    say(f"{record.workload} on {machine.get('cpu')}, {machine.get('cores')} cores", "bold")
+    hardware = [*record.of_targets("gpu"), f"{machine.get('cpu')}, {machine.get('cores')} cores"]
+    say(f"{record.workload} on {'; '.join(hardware)}", "bold")
     show(f"Speed, against {record.baseline}", rows, _speed(record))
     if any(row.concurrency > 1 for row in rows):
         show(f"Throughput, against {record.baseline}", rows, _THROUGHPUT)
@@ -47,7 +48,7 @@ def print_report(record: Record, summary: Summary) -> None:
         )
     if sizes := [f"{name} {size / 1e9:.2f}" for name, size in record.peak_memory_bytes.items()]:
         say(f"Peak memory, GB: {', '.join(sizes)}")
-    for line in [*cautions(record), *problems(record, summary)]:
+    for line in [*cautions(record, summary), *problems(record, summary)]:
         say(f"Note: {line}", "yellow")
 
 

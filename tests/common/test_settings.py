@@ -60,6 +60,8 @@ def test_the_environment_carries_settings_to_a_child(monkeypatch):
         ("SPECFLEET_TARGET_DEVICE", "gpu", "SPECFLEET_TARGET_DEVICE.*cuda:N"),
         ("SPECFLEET_TARGET_KERNEL", "int8", "target.kernel.*'int8'"),
         ("SPECFLEET_TARGET_MODEL", "x", "unknown setting.*mean 'SPECFLEET_TARGET_MODEL_NAME'"),
+        ("SPECFLEET_DRAFT_KV_CACHE_FRACTION", "50", "kv_cache_fraction.*0.95"),
+        ("SPECFLEET_TARGET_TENSOR_PARALLEL", "0", "tensor_parallel.*1"),
         ("SPECFLEET_REDIS_URL", "localhost", "redis_url.*redis://"),
     ],
 )
@@ -72,6 +74,7 @@ def test_a_wrong_variable_is_named(monkeypatch, name, value, problem):
 @pytest.mark.parametrize(
     ("name", "text", "problem"),
     [
+        ("a.yaml", "draft: {attention: portable, graph_rows: 8}", "graphs need paged attention"),
         ("a.yaml", "target:\n  devise: cpu", r"target.devise \(from .*a.yaml\).*'target.device'"),
         ("a.yaml", "a: [", "line 1"),
         ("a.yaml", "- 1", "mapping"),

@@ -113,6 +113,12 @@ def test_workers_compete_only_for_the_same_cores_or_card(other, competes):
     assert other.competes_with(other) == (other.threads > 2)
 
 
+def test_a_target_on_two_cards_competes_with_a_drafter_on_either():
+    target = Placement("a", (0,), 1, "first,second")
+    drafters = [Placement("a", (0,), 1, gpu) for gpu in ("first", "second", "third", "")]
+    assert [target.competes_with(own) for own in drafters] == [True, True, False, False]
+
+
 def router_of(**costs):
     router, room = Router(MODEL), {"max_context": 9999, "prefix_tokens": 2048}
     router.update(

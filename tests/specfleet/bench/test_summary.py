@@ -132,11 +132,20 @@ def test_agreement_and_whose_difference_fails_a_run(name, answer, case, compared
     assert len(problems(run, summary)) == (num_differing if name == "auto" else 0)
 
 
+@pytest.mark.parametrize(("dtype", "fails"), [("float32", True), ("bfloat16", False)])
+def test_only_in_16_bits_may_the_fleets_modes_differ(dtype, fails):
+    plain, auto = (sample((1, 1), token_ids=[token]) for token in (1, 2))
+    run = record(turn("plain", plain), turn("auto", auto))
+    members = [{"role": "target", "dtype": dtype}, {"role": "draft", "dtype": "float16"}]
+    run.contenders["plain"].settings["members"] = members
+    found = problems(run, summarise(run)), cautions(run, summarise(run))
+    assert [sum("auto differs" in line for line in own) for own in found] == [fails, not fails]
+
+
 def test_a_peer_that_had_an_easier_prompt_is_pointed_out():
     easier = sample((1, 1), prompt_tokens=20, stats={"cached_tokens": 8})
-    assert cautions(
-        record(turn("plain", sample((1, 1), prompt_tokens=30)), turn("slow", easier))
-    ) == [
+    run = record(turn("plain", sample((1, 1), prompt_tokens=30)), turn("slow", easier))
+    assert cautions(run, summarise(run)) == [
         "slow found part of 1 prompts in a cache",
         "slow read 1 prompts of another length than plain",
     ]
