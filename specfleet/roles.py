@@ -1,7 +1,7 @@
 """Runs one role in this process."""
 
+import atexit
 import os
-import signal
 import sys
 from typing import Literal
 
@@ -12,8 +12,6 @@ from common.settings import Settings
 from common.streams import connect
 from common.telemetry import tracing
 from specfleet import signals
-
-_EXIT_S = 10
 
 
 def run_orchestrator(settings: Settings) -> None:
@@ -44,9 +42,11 @@ def run_worker(role: Literal["draft", "target"], settings: Settings) -> None:
     try:
         with tracing(role, settings) as tracer:
             signals.run(load_worker(role, settings, members).serve(tracer))
-    finally:
+    except BaseException as ending:
         if role == "target" and settings.target.tensor_parallel > 1:
-            signal.alarm(_EXIT_S)  # at exit, NCCL may wait for ever for ranks that are gone
+            # Once the cause is printed. NCCL's own clean-up would wait for ranks that are gone.
+            atexit.register(os._exit, getattr(ending, "exit_code", 1))
+        raise
 
 
 async def read_members(settings: Settings) -> list[Member]:

@@ -36,7 +36,6 @@ _PREFILL_PASSES = 4.0
 _GRAMMAR_POLL_S = 0.005
 # A broken device would look like an idle worker, and so attract every new request.
 _MAX_FAILED_PASSES = 5
-_ANY_ROWS = 2**20
 
 Plan = list[tuple[Session, Chunk]]
 
@@ -64,7 +63,7 @@ class Scheduler:
         self.last_pass: Pass | None = None  # that of the latest step
         self._name, self._engine, self._role, self._meter = name, engine, role, meter
         self._compile_grammar, self._compilers = compile_grammar, ThreadPoolExecutor(2)
-        self._prefill_chunk, self._max_rows = prefill_chunk, _ANY_ROWS
+        self._prefill_chunk, self._max_rows = prefill_chunk, engine.max_rows
         self._clock = clock
         self._sessions: dict[Key, Session] = {}  # oldest first
         self._suspects = Suspects(clock)
@@ -270,7 +269,7 @@ class Scheduler:
             self._shrink(plan, num_rows, error)
             return
         self._num_failed_passes = 0
-        self._max_rows = min(_ANY_ROWS, self._max_rows + 1 + self._max_rows // 16)
+        self._max_rows = min(self._engine.max_rows, self._max_rows + 1 + self._max_rows // 16)
         sampled = self._sample([session for session, _ in plan], outputs)
         self.last_pass = Pass(parts, started_ns, time.time_ns()) if parts else None
         replies: list[tuple[Session, Reply | None]] = []

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from contextlib import closing
 from typing import Literal
 
 import structlog
@@ -23,6 +24,7 @@ from workers.meter import probe_costs
 from workers.observer import Observer
 from workers.scheduler import Scheduler
 from workers.target import Target
+from workers.verification import warm_up
 
 WorkerRole = Literal["draft", "target"]
 
@@ -42,7 +44,12 @@ def load_worker(role: WorkerRole, settings: Settings, members: list[Member]) -> 
     alone = all(member.role == "draft" for member in members)
     if role == "draft" and alone and "model_name" in settings.target.model_fields_set:
         check_drafter(card.identity, load_card(settings.target).identity)
-    return Worker(role, settings, card, load_engine(card, own, drafter=role == "draft"))
+    engine = load_engine(card, own, drafter=role == "draft")
+    try:
+        return Worker(role, settings, card, engine)
+    except BaseException:
+        engine.close()
+        raise
 
 
 class Worker:
@@ -53,6 +60,7 @@ class Worker:
         self._role, self._settings, self._card, self._engine = role, settings, card, engine
         self._placement, self._gpu = engine.placement, engine.gpu_name
         self._meter = probe_costs(engine)
+        warm_up(engine.vocab_size, engine.device)
         self._prefill_chunk: int = getattr(settings, role).prefill_chunk
         self._scheduler = Scheduler(
             self.name,
@@ -89,11 +97,8 @@ class Worker:
         )
 
     async def serve(self, tracer: Tracer) -> None:
-        try:
+        with closing(self._engine):
             await self._serve(tracer)
-        finally:
-            if self._engine.followers:
-                self._engine.followers.close()
 
     async def _serve(self, tracer: Tracer) -> None:
         async with connect(self._settings) as streams:

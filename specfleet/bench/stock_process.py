@@ -41,6 +41,8 @@ class _Models:
         target = TargetSettings(**setup["target"])
         if target.threads:
             torch.set_num_threads(target.threads)
+        # As in our workers: cuDNN's attention would stall to plan for every new number of keys.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         best = "cuda" if torch.cuda.is_available() else "cpu"
         self._device = best if target.device == "auto" else target.device
         self._dtype: str = setup["dtype"]

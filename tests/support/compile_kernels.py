@@ -38,7 +38,17 @@ def compile_for(capability, dtype, num_heads, num_kv_heads, dim, softcap):
     for rows, parts in [(1, 16), (7, 3), (256, 1)]:
         query = pool.new_empty(rows, num_heads, dim).transpose(0, 1)
         numbers = torch.empty(99, dtype=torch.long)
-        attend(numbers, rows, parts, query, pool, pool, 0.1, 4096 if rows == 7 else None, softcap)
+        attend(
+            numbers,
+            rows,
+            rows * parts,
+            query,
+            pool,
+            pool,
+            0.1,
+            4096 if rows == 7 else None,
+            softcap,
+        )
     variants = [*attending.variants, *joining.variants]
     return {
         "variants": len(variants),

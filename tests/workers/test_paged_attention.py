@@ -19,9 +19,10 @@ from workers.engine.batch import Batch, Chunk
 from workers.engine.kv_cache import KVCache, KVShape
 from workers.engine.pages import Pages, pages_for, slot_of
 from workers.engine.sequence import Sequence
+from workers.engine.tuned.layout import HEADER_SIZE, Layout
 from workers.engine.tuned.paged import PagedAttention
 
-NUM_PAGES = 48
+NUM_PAGES = 72
 TOLERANCES = {torch.float32: 1e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 # Heads, KV heads and their width: groups of 1, 2, 7 and more than a block, and an odd width.
 SHAPES = [(2, 2, 16), (4, 2, 64), (7, 1, 128), (3, 1, 24), (20, 1, 256)]
@@ -57,14 +58,14 @@ def batch_of(requests, pages, shape, window, device):
     return batch
 
 
-def compare(batch, num_heads, softcap, wanted_programs):
+def compare(batch, num_heads, softcap, spare_programs):
     shape, device = batch.cache.shape, batch.cache.device
     query, key, value = (
         torch.randn(len(batch.tokens), heads, shape.head_dim).to(device, shape.dtype).movedim(0, 1)
         for heads in (num_heads, shape.num_kv_heads, shape.num_kv_heads)
     )
     paged = PagedAttention(batch.cache, num_heads)
-    paged.wanted_programs = wanted_programs
+    paged.spare_programs = spare_programs
     arguments = 0, query, key, value, 2 * shape.head_dim**-0.5, softcap
     output = paged.unpadded(batch)[1](*arguments)
     tolerance = TOLERANCES[shape.dtype]
@@ -78,17 +79,17 @@ def compare(batch, num_heads, softcap, wanted_programs):
     st.sampled_from(SHAPES),
     st.sampled_from([None, 1, 3, 8, 70]),
     st.sampled_from([None, 2.0]),
-    st.sampled_from([1, 6]),
+    st.sampled_from([0, 6]),
     st.sampled_from(list(TOLERANCES)),
 )
 def test_it_equals_the_portable_path_on_random_trees_and_pages(
-    device, requests, pages, heads, window, softcap, wanted_programs, dtype
+    device, requests, pages, heads, window, softcap, spare_programs, dtype
 ):
     torch.manual_seed(0)
     if device == "cpu" and dtype == torch.bfloat16:
         dtype = torch.float16  # the interpreter computes with NumPy, which has no bfloat16
     batch = batch_of(requests, pages, KVShape(1, *heads[1:], dtype, False), window, device)
-    compare(batch, heads[0], softcap, wanted_programs)
+    compare(batch, heads[0], softcap, spare_programs)
 
 
 @pytest.mark.parametrize("window", [None, 100])
@@ -97,9 +98,21 @@ def test_the_largest_tree_in_the_most_parts(device, window):
     tree = TokenTree()
     for node in range(MAX_NODES):
         tree.add(max(ROOT, node - 2), node)  # two chains, each deeper than the window
-    shape, pages = KVShape(1, 1, 128, torch.float32, False), range(NUM_PAGES)[::-1]
-    batch = batch_of([(40, 40, 0, tree, MAX_NODES - 6)], pages, shape, window, device)
-    compare(batch, 2, None, wanted_programs=99)
+    shape, pages = KVShape(1, 1, 64, torch.float32, False), range(NUM_PAGES)[::-1]
+    requests = [(800, 800, 0, tree, MAX_NODES - 6), (3, 2, 1, TokenTree(), 0)]
+    batch = batch_of(requests, pages, shape, window, device)
+    compare(batch, 2, None, spare_programs=99)
+
+
+@given(st.lists(requests(), min_size=1, max_size=6), st.integers(1, 64), st.integers(0, 140))
+def test_any_batch_fits_the_room_that_its_width_gives(requests, tile_rows, spare_programs):
+    batch = batch_of(requests, range(NUM_PAGES), KVShape(1, 1, 1, torch.half, False), None, "cpu")
+    layout = Layout(width := len(batch.tokens), len(batch.logit_rows), tile_rows, spare_programs)
+    numbers = layout.write(batch)
+    assert numbers[1] <= layout.max_programs
+    assert numbers[HEADER_SIZE + width] <= layout.max_results
+    assert len(numbers) <= layout.max_size(150)
+    assert layout.tensors(numbers).slots.tolist() == batch.slots
 
 
 def test_it_compiles_once_for_a_model_and_fits_each_card(tmp_path):

@@ -1,5 +1,6 @@
 """A target on several ranks against one on a single rank, and how it ends."""
 
+import importlib
 import subprocess
 import sys
 import threading
@@ -22,8 +23,9 @@ from tests.support.passes import rounds_equal_transformers, run
 from workers.engine import loading
 from workers.engine.checkpoint import read_checkpoint
 from workers.engine.parallel import wire
-from workers.engine.parallel.ranks import Ranks
+from workers.engine.parallel.ranks import FileStore, Ranks
 from workers.engine.sequence import Sequence
+from workers.engine.tuned import choice
 
 LLAMA_WITH_BIASES = {"attention_bias": True, "mlp_bias": True}
 
@@ -36,6 +38,9 @@ class Threads(Ranks):
 
     def exchange(self, text):
         return [text]
+
+    def end_turn(self):
+        pass
 
     def sum(self, tensor):
         return torch.stack(self._all(tensor)).sum(0)
@@ -122,6 +127,30 @@ def test_two_gloo_ranks_equal_one_on_the_tuned_path_and_fail_together(device, ti
         with pytest.raises(FatalError, match="rank 1 was killed by signal 9"):
             run(engine, [sequence])
     assert not engine.followers.folder.exists()
+
+
+def test_a_part_that_is_broken_on_one_rank_is_switched_off_on_both(device, tmp_path, monkeypatch):
+    """With experts, which the ranks read in turn."""
+    if device == "cuda":
+        pytest.skip("NCCL ends only with its process")
+    importlib.import_module("workers.engine.tuned.kernel")
+    monkeypatch.setenv("TRITON_INTERPRET", "0")  # this process has read it already
+    folder = models.save(models.random_model("mixtral"), tmp_path)
+    engine = models.load(folder, tensor_parallel=2, attention="paged")
+    with closing(engine.followers):
+        assert "TRITON_INTERPRET" in engine.tuning.switched_off["paged attention"]
+        rounds_equal_transformers(folder, engine)
+
+
+def test_a_rank_that_is_left_waiting_in_the_trial_gives_its_cause(tmp_path, monkeypatch):
+    def fail():
+        raise torch.OutOfMemoryError("CUDA out of memory")
+
+    ranks = Ranks()
+    ranks.size, ranks._store, ranks._check = 2, FileStore(str(tmp_path / "store"), 2), lambda: None
+    monkeypatch.setattr(choice, "_PATIENCE_S", 0)
+    with pytest.raises(FatalError, match=r"on rank 0 alone.*CUDA out of memory"):
+        choice._on_all_ranks(ranks, fail)
 
 
 def test_a_rank_that_cannot_load_says_why(tiny, monkeypatch):

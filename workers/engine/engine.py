@@ -40,6 +40,7 @@ class Engine:
     fingerprint: str
     tuning: Tuning = field(default_factory=Tuning)
     followers: Followers | None = None  # the other ranks, if it leads any
+    max_rows: int = 2**20  # of a pass
 
     @property
     def device(self) -> torch.device:
@@ -59,12 +60,17 @@ class Engine:
         count = self.tuning.tensor_parallel if self.device.type == "cuda" else 0
         return [torch.cuda.get_device_properties(self.device.index + n) for n in range(count)]
 
+    def close(self) -> None:
+        if self.followers:
+            self.followers.close()
+
     @torch.no_grad()
     def run(self, chunks: list[Chunk]) -> list[Tensor]:
         """One forward pass. Gives each chunk its logit rows, in float32 on the device."""
-        batch = Batch(self.cache, self.windows, self.cache.settle())
+        batch = Batch(self.cache, self.windows)
         for chunk in chunks:
             batch.add(chunk)
+        batch.moves = self.cache.settle()  # last, so that other ranks are sure to hear of them
         logits = self.decoder(batch)
         parts = logits[:, : self.vocab_size].float().split([c.num_logit_rows for c in chunks])
         for chunk in chunks:

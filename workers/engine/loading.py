@@ -28,6 +28,9 @@ from workers.engine.progress import Progress
 from workers.engine.stock import StockDecoder
 from workers.engine.tuned.choice import tune, wants_tuning
 
+# Ranks cannot halve a pass that runs out of memory, so theirs stay small. More rows gain little.
+_MAX_PARALLEL_ROWS = 512
+
 log = structlog.get_logger()
 
 
@@ -58,8 +61,10 @@ def load_follower(settings: TargetSettings, rank: int, folder: Path) -> Engine:
     device = _use_device(settings.device, rank, settings.tensor_parallel)
     torch.set_num_threads(settings.threads or 1)
     (ranks := Ranks()).join(rank, settings.tensor_parallel, folder, device, check=lambda: None)
-    model = read_checkpoint(settings)
-    return _build(model, load_card(settings), settings, device, ranks, drafter=False)
+    card = load_card(settings)
+    if card.config.base_model_ep_plan:
+        ranks.wait_for_turn()  # transformers reads all experts into memory, where it maps the rest
+    return _build(read_checkpoint(settings), card, settings, device, ranks, drafter=False)
 
 
 def _lead(model: Any, card: ModelCard, settings: TargetSettings, device: torch.device) -> Engine:
@@ -74,7 +79,8 @@ def _lead(model: Any, card: ModelCard, settings: TargetSettings, device: torch.d
         followers.close()
         followers.check()  # the cause, if it was theirs
         raise
-    return replace(engine, decoder=followers.leading(engine.decoder), followers=followers)
+    decoder = followers.leading(engine.decoder)
+    return replace(engine, decoder=decoder, followers=followers, max_rows=_MAX_PARALLEL_ROWS)
 
 
 @torch.no_grad()
@@ -101,6 +107,7 @@ def _build(
     kind = NativeDecoder if is_native else FusedDecoder if can_fuse(config) else StockDecoder
     with closing(Progress(settings.model_name, num_weights, is_shown=not ranks.rank)) as progress:
         decoder = kind(model, packer := Packer(model, kernels, device, dtype, progress, joins))
+    ranks.end_turn()
 
     num_kv_heads = getattr(config, "num_key_value_heads", config.num_attention_heads) // head_parts
     shape = KVShape(config.num_hidden_layers, num_kv_heads, head_dim(config), dtype, is_native)
@@ -129,6 +136,8 @@ def _use_device(name: str, rank: int, num_ranks: int) -> torch.device:
         raise FatalError(f"{wanted} not available: torch {torch.__version__} sees {count} GPUs")
     device = torch.device("cuda", first + rank)
     torch.cuda.set_device(device)  # Triton and graphs work on the current one
+    # On some cards torch prefers cuDNN's attention, which plans anew for every number of keys.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     return device
 
 

@@ -41,6 +41,7 @@ class Followers:
                 [*command, str(rank)],
                 stdin=subprocess.PIPE,  # its end tells a follower that we are gone
                 stdout=subprocess.PIPE,  # for its last words
+                process_group=0,  # Ctrl-C and a hang-up reach us alone
             )
             for rank in range(1, settings.tensor_parallel)
         ]

@@ -1,5 +1,6 @@
 """One process's place among those that share a model."""
 
+import math
 import os
 import sys
 import time
@@ -44,17 +45,23 @@ class Ranks:
             device_id=device if is_gpu else None,
         )
 
-    def exchange(self, text: str) -> list[str]:
+    def exchange(self, text: str, patience_s: float = math.inf) -> list[str]:
         """Every rank's text. It goes apart from the collectives, which may be out of step."""
         if self.size == 1:
             return [text]
         self._num_exchanges += 1
         keys = [f"exchange {self._num_exchanges} {rank}" for rank in range(self.size)]
         self._store.set(keys[self.rank], text)
-        while not self._store.check(keys):
-            self._check()
-            time.sleep(_POLL_S)
+        self._wait(keys, patience_s)
         return [self._store.get(key).decode() for key in keys]
+
+    def wait_for_turn(self) -> None:
+        """Until the rank before has ended its own."""
+        self._wait([f"turn {self.rank - 1}"], math.inf)
+
+    def end_turn(self) -> None:
+        if self.size > 1:
+            self._store.set(f"turn {self.rank}", "")
 
     def part(self, tensor: Tensor, dim: int) -> Tensor:
         return tensor.chunk(self.size, dim)[self.rank]
@@ -69,3 +76,11 @@ class Ranks:
         if tensor.numel():
             dist.all_gather_single(parts.view(-1), tensor.contiguous().view(-1))
         return parts.movedim(0, -2).flatten(-2)
+
+    def _wait(self, keys: list[str], patience_s: float) -> None:
+        deadline = time.monotonic() + patience_s
+        while not self._store.check(keys):
+            self._check()
+            if time.monotonic() > deadline:
+                raise TimeoutError
+            time.sleep(_POLL_S)

@@ -53,7 +53,7 @@ def num_head_parts(model: Any, size: int) -> int:
 
 
 def shard(model: Any, ranks: Ranks) -> Joins:
-    """The weights become views, so that a rank reads only its own part of the checkpoint."""
+    """The weights become views, so that a rank reads only its own part of a mapped file."""
     joins = {module: _STYLES[style](module, ranks) for _, module, style in _planned(model)}
     return {module: join for module, join in joins.items() if join}
 

@@ -1,8 +1,9 @@
 """Switches on each tuned part that is wanted and passes its trial."""
 
+import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import TypeVar
+from typing import ParamSpec, TypeVar
 
 import structlog
 import torch
@@ -20,6 +21,11 @@ from workers.engine.tuned.tiers import TieredDecoder, tier_widths
 # A grafting round takes 88 rows at the default limits. Much wider passes hide Python's time anyway.
 DEFAULT_GRAPH_ROWS = 256
 
+# A rank that fails alone may leave the others waiting in a collective, from which none returns.
+_PATIENCE_S = 30.0
+_ADVICE = "set `graph_rows` to 0, or `attention` to portable, to start without it"
+
+P = ParamSpec("P")
 T = TypeVar("T")
 
 log = structlog.get_logger()
@@ -44,28 +50,22 @@ def tune(portable: Engine, settings: WorkerSettings, num_heads: int, ranks: Rank
     if graph_rows is None:
         graph_rows = DEFAULT_GRAPH_ROWS if device.type == "cuda" else 0
 
-    def on_all_ranks(step: Callable[[], T]) -> T:
-        try:
-            result, cause = step(), ""
-        except Exception as error:
-            cause = _reason(error)
-        if cause := next(filter(None, ranks.exchange(cause)), ""):
-            raise _SwitchedOffError(cause)
-        return result
+    def build_tiers(paged: PagedDecoder, widths: list[int]) -> TieredDecoder:
+        capture = capturer(device)
+        return TieredDecoder(
+            *(paged, cache, portable.windows, portable.max_context, widths),
+            capture=lambda forward: _on_all_ranks(ranks, capture, forward),
+        )
 
     engine, part = portable, "paged attention"
     try:
-        paged = PagedDecoder(model, on_all_ranks(lambda: PagedAttention(cache, num_heads)))
-        on_all_ranks(lambda: trial.check_attention(portable, paged))
+        paged = PagedDecoder(model, _on_all_ranks(ranks, PagedAttention, cache, num_heads))
+        _on_all_ranks(ranks, trial.check_attention, portable, paged)
         engine = replace(engine, decoder=paged, tuning=replace(engine.tuning, paged_attention=True))
         if graph_rows:
             part, widths = "graphs", tier_widths(min(graph_rows, cache.capacity))
-            tiered = on_all_ranks(
-                lambda: TieredDecoder(
-                    paged, cache, engine.windows, engine.max_context, widths, capturer(device)
-                )
-            )
-            on_all_ranks(lambda: trial.check_tiers(portable, tiered.tiers))
+            tiered = _on_all_ranks(ranks, build_tiers, paged, widths)
+            _on_all_ranks(ranks, trial.check_tiers, portable, tiered.tiers)
             tuning = replace(engine.tuning, tiers=tuple(widths), graphs=device.type == "cuda")
             engine = replace(engine, decoder=tiered, tuning=tuning)
     except _SwitchedOffError as cause:
@@ -77,6 +77,24 @@ def tune(portable: Engine, settings: WorkerSettings, num_heads: int, ranks: Rank
         engine = replace(engine, tuning=replace(engine.tuning, switched_off=causes))
         _check_device(device)
     return engine
+
+
+def _on_all_ranks(ranks: Ranks, step: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    try:
+        result, cause = step(*args, **kwargs), ""
+    except FatalError:
+        raise
+    except Exception as error:
+        cause = _reason(error)
+    try:
+        causes = ranks.exchange(cause, _PATIENCE_S if cause else math.inf)
+    except TimeoutError:
+        raise FatalError(
+            f"a tuned part failed on rank {ranks.rank} alone, within a pass ({cause}); {_ADVICE}"
+        ) from None
+    if any(causes):
+        raise _SwitchedOffError(next(filter(None, causes)))
+    return result
 
 
 def _reason(error: BaseException) -> str:
@@ -93,7 +111,6 @@ def _check_device(device: torch.device) -> None:
             torch.cuda.synchronize(device)
         except RuntimeError as error:
             raise FatalError(
-                f"a tuned part left the GPU unusable ({first_line(error)}); "
-                "set `attention` to portable to start without them"
+                f"a tuned part left the GPU unusable ({first_line(error)}); {_ADVICE}"
             ) from None
         torch.cuda.empty_cache()

@@ -1,5 +1,6 @@
 """Captures passes as CUDA graphs."""
 
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,7 @@ def capturer(device: torch.device) -> Callable[[Forward], Forward]:
     """Its graphs share their memory, so only one may run at a time. A CPU captures nothing."""
     if device.type != "cuda":
         return lambda forward: forward
+    gc.collect()  # an old graph that was collected during a capture would spoil it
     stream, pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
 
     def capture(forward: Forward) -> Forward:

@@ -23,7 +23,7 @@ _jit: Callable[[Callable[..., Any]], Any] = triton.jit
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _HEADER = tl.constexpr(layout.HEADER_SIZE)
-_TILE = tl.constexpr(layout.TILE_SIZE)
+_PROGRAM = tl.constexpr(layout.PROGRAM_SIZE)
 _NODE = tl.constexpr(layout.NODE_SIZE)
 _PARTS = tl.constexpr(layout.MAX_PARTS)
 _FAR = tl.constexpr(2**30)
@@ -50,8 +50,8 @@ class Kernel:
     def __call__(
         self,
         numbers: Tensor,  # see layout.py
-        num_programs: int,  # and parts: at least as many as `numbers` says
-        num_parts: int,
+        num_programs: int,  # and partial results: at least as many as `numbers` has
+        num_results: int,
         query: Tensor,  # [heads, rows, dim]
         keys: Tensor,  # [kv heads, slots, dim], with those of the rows
         values: Tensor,
@@ -60,7 +60,7 @@ class Kernel:
         softcap: float | None,
     ) -> Tensor:  # [rows, heads, dim], zero in the padding
         num_heads, num_rows, dim = query.shape
-        means = query.new_empty((num_rows * num_heads * num_parts, dim), dtype=torch.float32)
+        means = query.new_empty((num_results * num_heads, dim), dtype=torch.float32)
         weights = means.new_empty(len(means))
         _attend_to_part[num_programs, len(keys)](
             *(numbers, query, keys, values, means, weights, *query.stride(), keys.stride(0)),
@@ -96,8 +96,8 @@ def _attend_to_part(
     query: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
-    means: tl.tensor,  # [rows, heads, parts, dim]: attention over each part alone
-    weights: tl.tensor,  # [rows, heads, parts]: the logarithm of each part's softmax sum
+    means: tl.tensor,  # [results, heads, dim]: attention over each part alone
+    weights: tl.tensor,  # [results, heads]: the logarithm of each part's softmax sum
     head_stride: tl.tensor,
     row_stride: tl.tensor,
     dim_stride: tl.tensor,
@@ -113,13 +113,16 @@ def _attend_to_part(
     dims_block: tl.constexpr,
 ) -> None:
     program, kv_head = tl.program_id(0), tl.program_id(1).to(tl.int64)
-    if program >= tl.load(numbers + 2):
+    if program >= tl.load(numbers + 1):
         return
-    num_parts = tl.load(numbers + 3).to(tl.int32)
-    tile, part = numbers + _HEADER + program // num_parts * _TILE, program % num_parts
-    first_row, num_rows = tl.load(tile), tl.load(tile + 1).to(tl.int32)
-    first_key, num_tokens = tl.load(tile + 2).to(tl.int32), tl.load(tile + 3).to(tl.int32)
-    pages, nodes = numbers + tl.load(tile + 4), numbers + tl.load(tile + 5)
+    starts = numbers + _HEADER
+    work = starts + tl.load(numbers) + 1 + program * _PROGRAM
+    part, first_row = tl.load(work).to(tl.int32), tl.load(work + 1)
+    num_rows, first_key = tl.load(work + 2).to(tl.int32), tl.load(work + 3).to(tl.int32)
+    num_tokens = tl.load(work + 4).to(tl.int32)
+    pages, nodes = numbers + tl.load(work + 5), numbers + tl.load(work + 6)
+    first_result = tl.load(starts + first_row)
+    num_parts = (tl.load(starts + first_row + 1) - first_result).to(tl.int32)
 
     lines, dims = tl.arange(0, rows_block), tl.arange(0, dims_block)
     is_row, is_dim = lines // group < num_rows, dims < dim
@@ -168,7 +171,7 @@ def _attend_to_part(
         peak = new_peak
 
     total = tl.where(total == 0, 1.0, total)  # it saw nothing, and its peak gives it no weight
-    place = (row * num_heads + head) * num_parts + part
+    place = (first_result + lines // group * num_parts + part) * num_heads + head
     tl.store(weights + place, peak + tl.log(total), mask=is_row)
     tl.store(
         means + place[:, None] * dim + dims[None, :],
@@ -188,12 +191,13 @@ def _join_parts(
     lines_block: tl.constexpr,
     dims_block: tl.constexpr,
 ) -> None:
-    width, num_rows, num_parts = tl.load(numbers), tl.load(numbers + 1), tl.load(numbers + 3)
     line = tl.program_id(0).to(tl.int64) * lines_block + tl.arange(0, lines_block)
     parts, dims = tl.arange(0, _PARTS), tl.arange(0, dims_block)
-    is_dim = dims < dim
-    place = line[:, None] * num_parts + parts[None, :]
-    is_part = (line < num_rows * num_heads)[:, None] & (parts < num_parts)[None, :]
+    is_line, is_dim = line < tl.load(numbers) * num_heads, dims < dim
+    start = numbers + _HEADER + line // num_heads
+    result = tl.load(start, mask=is_line, other=0)[:, None] + parts[None, :]
+    is_part = result < tl.load(start + 1, mask=is_line, other=0)[:, None]  # padding has none
+    place = result * num_heads + (line % num_heads)[:, None]
     logs = tl.load(weights + place, mask=is_part, other=_LOWEST)
     shares = tl.exp(logs - tl.max(logs, 1)[:, None])
     shares /= tl.sum(shares, 1)[:, None]
@@ -205,5 +209,5 @@ def _join_parts(
     tl.store(
         output + line[:, None] * dim + dims[None, :],
         tl.sum(own * shares[:, :, None], 1).to(output.dtype.element_ty),
-        mask=(line < width * num_heads)[:, None] & is_dim[None, :],
+        mask=is_line[:, None] & is_dim[None, :],
     )

@@ -1,7 +1,8 @@
 """Writes a batch as one array of integers, which is all that a tuned pass knows of it.
 
-    header    the width, the real rows, the programs, and the parts that a tile's keys are split in
-    tiles     room for one a row
+    header    the width, and the number of programs
+    starts    for each row, and one more: how many partial results the rows before it have
+    programs  the attention kernel's work, with room for the most that the width can have
     rows      tokens, positions, slots and logit rows, each padded to the width
     lists     each sequence's page table, then its nodes
 
@@ -18,13 +19,15 @@ from common.tree import MAX_NODES, ROOT
 from workers.engine.batch import Batch, Tensors
 from workers.engine.pages import pages_for
 
-HEADER_SIZE = 4
-# A tile is a few neighbouring rows of one sequence: its first row, how many, the first one's place
-# among the sequence's keys, how many of those keys are tokens, and where its two lists begin.
-TILE_SIZE = 6
+HEADER_SIZE = 2
+# A program takes one part of the keys of a tile, which is a few neighbouring rows of one sequence:
+# the part's number, the tile's first row, how many rows, the first one's place among the sequence's
+# keys, how many of those keys are tokens, and where the sequence's two lists begin.
+PROGRAM_SIZE = 7
 # A node: its depth, its number in a depth-first walk, and the first number past its subtree.
 NODE_SIZE = 3
 MAX_PARTS = 16
+_MIN_PART_KEYS = 64
 
 
 @dataclass(frozen=True)
@@ -32,16 +35,16 @@ class Layout:
     width: int  # rows, with the padding
     num_logit_rows: int
     tile_rows: int
-    # For each KV head. A pass of fewer tiles splits their keys, or most of a GPU would idle.
-    wanted_programs: int
-
-    @property
-    def max_parts(self) -> int:
-        return self._wanted_parts(-(-self.width // self.tile_rows))
+    # For each KV head. Tiles share them out by their keys, or a GPU would wait for the longest.
+    spare_programs: int
 
     @property
     def max_programs(self) -> int:
-        return max(self.width, min(self.wanted_programs, self.width * self.max_parts))
+        return min(self.width + self.spare_programs, self.width * MAX_PARTS)
+
+    @property
+    def max_results(self) -> int:
+        return min(self.width + self.spare_programs * self.tile_rows, self.width * MAX_PARTS)
 
     def max_size(self, max_context: int) -> int:
         """Every row may be a sequence of its own."""
@@ -50,41 +53,50 @@ class Layout:
 
     def write(self, batch: Batch) -> Tensor:
         """On the host."""
-        tiles: list[int] = []
-        lists = array("q")
+        programs: list[int] = []
+        starts, lists = [0], array("q")
+        all_keys = sum(own.num_keys * -(-own.num_rows // self.tile_rows) for own in batch.segments)
         for segment in batch.segments:
             pages_at = self._lists_start + len(lists)
             lists.extend(segment.pages[: pages_for(segment.num_keys)])
             nodes_at = self._lists_start + len(lists)
             lists.extend(_describe_nodes(segment.parents))
+            num_parts = min(
+                1 + self.spare_programs * segment.num_keys // all_keys,
+                -(-segment.num_keys // _MIN_PART_KEYS),
+                MAX_PARTS,
+            )
+            starts += [starts[-1] + num_parts * (row + 1) for row in range(segment.num_rows)]
             end = segment.rows.stop
             for row in range(segment.rows.start, end, self.tile_rows):
-                tiles += row, min(self.tile_rows, end - row), segment.num_keys - (end - row)
-                tiles += segment.num_tokens, pages_at, nodes_at
-        num_tiles = len(tiles) // TILE_SIZE
-        num_parts = min(self._wanted_parts(num_tiles), self.max_parts)
-        numbers = array("q", [self.width, len(batch.tokens), num_tiles * num_parts, num_parts])
+                tile = row, min(self.tile_rows, end - row), segment.num_keys - (end - row)
+                for part in range(num_parts):
+                    programs += part, *tile, segment.num_tokens, pages_at, nodes_at
+        numbers = array("q", [self.width, len(programs) // PROGRAM_SIZE])
         for values, size, padding in (
-            (tiles, self.width * TILE_SIZE, 0),
+            (starts, self.width + 1, starts[-1]),
+            (programs, self.max_programs * PROGRAM_SIZE, 0),
             (batch.tokens, self.width, 0),
             (batch.positions, self.width, 0),
             (batch.slots, self.width, batch.cache.spare_slot),
             (batch.logit_rows, self.num_logit_rows, 0),
         ):
-            numbers.extend(values + [padding] * (size - len(values)))
+            numbers.extend(values)
+            numbers += array("q", [padding]) * (size - len(values))
         return torch.frombuffer(numbers + lists, dtype=torch.long)
 
     def tensors(self, numbers: Tensor) -> Tensors:
         """Views of `numbers`."""
-        rows = numbers[HEADER_SIZE + self.width * TILE_SIZE : self._lists_start]
+        rows = numbers[self._rows_start : self._lists_start]
         return Tensors(*rows.split([self.width] * 3 + [self.num_logit_rows]))
 
-    def _wanted_parts(self, num_tiles: int) -> int:
-        return max(1, min(self.wanted_programs // max(1, num_tiles), MAX_PARTS))
+    @property
+    def _rows_start(self) -> int:
+        return HEADER_SIZE + self.width + 1 + self.max_programs * PROGRAM_SIZE
 
     @property
     def _lists_start(self) -> int:
-        return HEADER_SIZE + self.width * (TILE_SIZE + 3) + self.num_logit_rows
+        return self._rows_start + 3 * self.width + self.num_logit_rows
 
 
 def _describe_nodes(parents: list[int]) -> list[int]:

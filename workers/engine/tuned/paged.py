@@ -23,18 +23,18 @@ class PagedAttention:
             raise ValueError("on a CPU it runs only in Triton's interpreter (TRITON_INTERPRET=1)")
         self._cache = cache
         self._kernel = kernel.Kernel(num_heads, shape.num_kv_heads, shape.head_dim, shape.dtype)
-        self.wanted_programs = 1
+        self.spare_programs = 0
         if device.type == "cuda":
             processors = torch.cuda.get_device_properties(device).multi_processor_count
-            self.wanted_programs = _PROGRAMS_A_PROCESSOR * processors // shape.num_kv_heads
+            self.spare_programs = _PROGRAMS_A_PROCESSOR * processors // shape.num_kv_heads
 
     def layout(self, width: int, num_logit_rows: int) -> Layout:
-        return Layout(width, num_logit_rows, self._kernel.tile_rows, self.wanted_programs)
+        return Layout(width, num_logit_rows, self._kernel.tile_rows, self.spare_programs)
 
     def unpadded(self, batch: Batch) -> tuple[Tensors, Attend]:
         layout = self.layout(len(batch.tokens), len(batch.logit_rows))
         host = layout.write(batch)
-        _, _, num_programs, _ = host[:HEADER_SIZE].tolist()
+        _, num_programs = host[:HEADER_SIZE].tolist()
         return self.reading(upload(host, self._cache.device), layout, batch.windows, num_programs)
 
     def reading(
@@ -42,7 +42,7 @@ class PagedAttention:
     ) -> tuple[Tensors, Attend]:
         """A decoder's arguments for whatever batch `numbers` holds when it runs."""
         tensors = layout.tensors(numbers)
-        launch = partial(self._kernel, numbers, num_programs, layout.max_parts)
+        launch = partial(self._kernel, numbers, num_programs, layout.max_results)
 
         def attend(
             layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, cap: float | None

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
+from copy import copy
 from dataclasses import replace
 from typing import Any
 
@@ -34,23 +35,27 @@ def check_attention(engine: Engine, paged: PagedDecoder) -> None:
     """In every layer on the same inputs, so that rounding does not add up and hide a fault."""
     errors: list[Tensor] = []
     failures: list[Exception] = []
+    # A GPU spreads so few keys over its programs. A long context takes the kernel's loop.
+    looping = copy(paged.attention)
+    looping.spare_programs = 0
+    kinds = [paged.attention, looping] if paged.attention.spare_programs else [looping]
     with _small_tree(engine, _MOST_ROWS, seed=0) as batch:
         batch = replace(batch, windows=[own and min(own, _WINDOW) for own in batch.windows])
-        tensors, tuned = paged.attention.unpadded(batch)
+        tuned = [kind.unpadded(batch)[1] for kind in kinds]
 
-        def both(*arguments: Any) -> Tensor:
+        def compare(*arguments: Any) -> Tensor:
             """It does not raise, since other ranks would wait for the rest of this pass."""
+            outputs = []
             try:
-                own = None if failures else tuned(*arguments)
+                outputs = [] if failures else [own(*arguments) for own in tuned]
             except Exception as error:
-                own = None
                 failures.append(error)
             expected = attend(batch, *arguments)
-            if own is not None:
-                errors.append((own - expected).abs().max() / expected.abs().max().clamp_min(1e-4))
+            size = expected.abs().max().clamp_min(1e-4)
+            errors.extend((output - expected).abs().max() / size for output in outputs)
             return expected
 
-        paged.model.forward(tensors, both)
+        paged.model.forward(batch.tensors, compare)
     if failures:
         raise failures[0]
     _judge(torch.stack(errors), max(1e-3, 8 * torch.finfo(engine.cache.shape.dtype).eps))
@@ -61,10 +66,14 @@ def check_tiers(engine: Engine, tiers: list[Tier]) -> None:
     errors = []
     for tier in tiers:
         with _small_tree(engine, tier.layout.width, seed=tier.layout.width) as batch:
-            own, expected = tier(batch), engine.decoder(batch).float()
-        spread = (expected - expected.mean(1, keepdim=True)).norm(dim=1)
-        errors.append((own - expected).norm(dim=1) / spread.clamp_min(1e-6))
-    _judge(torch.cat(errors), max(1e-2, 32 * torch.finfo(engine.cache.shape.dtype).eps))
+            # Most of the rounding shifts a whole row, which changes no probability.
+            own, expected = (
+                logits - logits.mean(1, keepdim=True)
+                for logits in (tier(batch), engine.decoder(batch).float())
+            )
+        errors.append((own - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-6))
+    # In bfloat16, rounding alone moves a row of a small model by 0.2, and a stale input by 1.
+    _judge(torch.cat(errors), max(1e-2, 64 * torch.finfo(engine.cache.shape.dtype).eps))
 
 
 def _judge(errors: Tensor, tolerance: float) -> None:
@@ -90,6 +99,7 @@ def _small_tree(engine: Engine, max_rows: int, seed: int) -> Iterator[Batch]:
         first.tree.add(parent, (first.tokens[0] + len(first.tree)) % engine.vocab_size)
     try:
         first.reserve(len(first.tree))
+        first.pages.reverse()  # or a kernel could do without the page table
         (prefill := Batch(cache, engine.windows)).add(Chunk(first, length - num_new))
         engine.decoder(prefill)
         first.num_cached = length - num_new
