@@ -1,5 +1,7 @@
 """How a request's tokens are chosen, with every default filled in, and what is told of them."""
 
+from collections.abc import Hashable
+from dataclasses import fields
 from typing import Annotated, Literal
 
 from pydantic import Field
@@ -36,6 +38,12 @@ class Sampling:
     def rejects(self) -> bool:
         """At temperature 0 the two rules are one."""
         return self.verification == "rejection" and not self.greedy
+
+    @property
+    def group(self) -> Hashable | None:
+        """Requests with the same one can be sampled at once. With None, a request goes alone."""
+        settings = (getattr(self, own.name) for own in fields(self) if own.name != "seed")
+        return None if self.rejects else tuple(settings)
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,7 @@ class Context:
         self, setup: Setup, sequence: Sequence, start: Future[GrammarState] | None
     ) -> None:
         self.setup, self.sequence = setup, sequence
+        self.sampling_group = setup.sampling.group
         self.start = start  # its grammar, compiled in another thread, while other requests go on
         self.tokens: list[int] = []  # as sent; a drafter's sequence may hold stand-ins
         self.grammar: GrammarState | None = None

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, cast
 
 import torch
 from torch import Tensor
@@ -11,14 +11,14 @@ from common.drafting.calibration import Calibration, Guess
 from common.drafting.growth import Growth
 from common.drafting.limits import TreeLimits
 from common.messages import Ahead, Drafted, DraftJob, Job, Reply
-from common.sampling import Draws
+from common.sampling import Draws, Sampling
 from common.tree import MAX_NODES, ROOT
 from workers import rejection
 from workers.context import Context
 from workers.engine.engine import Engine
 from workers.engine.transfer import Later
 from workers.role import Task, reply_to
-from workers.sampling import process, score
+from workers.sampling import Rows, process, score, spans
 
 MAX_CHILDREN = 3
 # Drafting ahead costs the request no time, so it takes any node with a chance of being of use.
@@ -52,6 +52,26 @@ class Drafter:
         calibration = self._calibrations[setup.kind]
         growth = Growth(limits, setup, calibration, context.grammar, context.lookup)
         return _Drafting(self._name, job, context, growth, known, vocab_size, room)
+
+    def advance(self, tasks: list[Task], logits: Tensor) -> list[Later[Reply | None]]:
+        own = cast(list[_Drafting], tasks)
+        sampling, requests = own[0].sampling, [task.rows() for task in own]
+        processed = process(logits, requests, sampling)
+        if sampling.rejects:
+            return [own[0].draw(processed, *requests).then(own[0].take)]
+        # With the target's own noise, the best scores are guesses at the target's sample.
+        pairs = zip(own, requests, strict=True)
+        places = [place for task, rows in pairs for place in rows.places(task.sampling.seed)]
+        top = (
+            score(processed, places, sampling)
+            .softmax(1)
+            .topk(min(MAX_CHILDREN, processed.shape[1]))
+        )
+        best = top.indices, top.values
+        return [
+            Later(best, _paired, span).then(task.take)
+            for task, span in zip(own, spans(requests), strict=True)
+        ]
 
 
 class _Drafting:
@@ -88,10 +108,18 @@ class _Drafting:
         self._run(self.growth.ahead(ROOT))
         return None
 
-    def advance(self, logits: Tensor) -> Later[Reply | None]:
-        return self._rank(logits).then(self._take)
+    @property
+    def sampling(self) -> Sampling:
+        return self._context.setup.sampling
 
-    def _take(self, ranked: Ranked) -> Reply | None:
+    def rows(self) -> Rows:
+        return self._context.rows([list(path) for path in self._running])
+
+    def draw(self, processed: Tensor, rows: Rows) -> Later[Ranked]:
+        salt = f"{len(rows.context)} {len(self._known)}"
+        return rejection.draw(processed, rows, self.sampling, MAX_CHILDREN, salt).then(self._keep)
+
+    def take(self, ranked: Ranked) -> Reply | None:
         for path, pairs in zip(self._running, ranked, strict=True):
             self._known[path] = [
                 Guess(token, rank, confidence)
@@ -127,7 +155,7 @@ class _Drafting:
         if self._plan_step():
             return None
         # Lookup may know more than another step would pay for. Drafting ahead takes that step.
-        if not (self._job.ahead or self._context.setup.sampling.rejects):
+        if not (self._job.ahead or self.sampling.rejects):
             self.growth.extend_by_lookup()
         return self.without_room()
 
@@ -154,26 +182,13 @@ class _Drafting:
             if (node := tree.add(node, token)) == num_nodes:
                 self._running.append(path[:size])
 
-    def _rank(self, logits: Tensor) -> Later[Ranked]:
-        sampling = self._context.setup.sampling
-        rows = self._context.rows([list(path) for path in self._running])
-        processed = process(logits, rows, sampling)
-        if sampling.rejects:
-            salt = f"{len(rows.context)} {len(self._known)}"
-            return rejection.draw(processed, rows, sampling, MAX_CHILDREN, salt).then(self._keep)
-        # With the target's own noise, the best scores are guesses at the target's sample.
-        scores = score(processed, rows.positions, sampling)
-        top = scores.softmax(1).topk(min(MAX_CHILDREN, scores.shape[1]))
-        return Later((top.indices, top.values), _paired)
-
     def _keep(self, draws: list[Draws]) -> Ranked:
         self._draws.update(zip(self._running, draws, strict=True))
         return [_drawn_with_chances(node) for node in draws]
 
 
-def _paired(tokens: Tensor, chances: Tensor) -> Ranked:
-    rows = zip(tokens.tolist(), chances.tolist(), strict=True)
-    return [list(zip(*row, strict=True)) for row in rows]
+def _paired(tokens: list[list[int]], chances: list[list[float]]) -> Ranked:
+    return [list(zip(*row, strict=True)) for row in zip(tokens, chances, strict=True)]
 
 
 def _drawn_with_chances(draws: Draws) -> list[tuple[int, float]]:

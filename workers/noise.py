@@ -11,6 +11,8 @@ from torch import Tensor
 
 from workers.engine.transfer import upload
 
+Place = tuple[int, int]  # a seed, and a position in the output
+
 
 def _signed(value: int) -> int:
     return value - 2**64 if value >= 2**63 else value
@@ -21,11 +23,11 @@ _STEP = _signed(0x9E3779B97F4A7C15)
 _MULTIPLIERS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111EB)))
 
 
-def gumbel(seed: int, positions: list[int], vocab_size: int, device: torch.device) -> Tensor:
-    """[positions, vocabulary], in float32."""
-    distinct = {position: row for row, position in enumerate(set(positions))}
-    numbers = [_key(seed, position) for position in distinct] + [distinct[p] for p in positions]
-    keys, rows = upload(numbers, device).split([len(distinct), len(positions)])
+def gumbel(places: list[Place], vocab_size: int, device: torch.device) -> Tensor:
+    """[places, vocabulary], in float32."""
+    distinct = {place: row for row, place in enumerate(set(places))}
+    numbers = [_key(*place) for place in distinct] + [distinct[place] for place in places]
+    keys, rows = upload(numbers, device).split([len(distinct), len(places)])
     bits = keys[:, None] + torch.arange(vocab_size, device=device) * _STEP
     for shift, multiplier in _MULTIPLIERS:
         bits ^= _shift_right(bits, shift)

@@ -1,5 +1,7 @@
 """The `rejection` rule: the drafter's draws, and the target's answer to them."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -22,9 +24,9 @@ def draw(
     waits.exponential_(generator=generator(sampling.seed, f"draw {salt}"))
     orders = (top.values - upload(waits.log(), processed.device)).argsort(1, descending=True)
 
-    def finish(*tables: Tensor) -> list[Draws]:
+    def finish(*tables: list[Any]) -> list[Draws]:
         draws = []
-        for path, tokens, row, order in zip(rows.paths, *map(Tensor.tolist, tables), strict=True):
+        for path, tokens, row, order in zip(rows.paths, *tables, strict=True):
             size = sum(logit > -torch.inf for logit in row)  # neither barred nor NaN
             drawn = [tokens[index] for index in order if index < size][:count]
             draws.append(Draws(list(path), tokens[:size], row[:size], drawn))

@@ -15,9 +15,6 @@ class Task(Protocol):
     def start(self) -> Reply | None:
         """Replies if it needs no pass."""
 
-    def advance(self, logits: Tensor) -> Later[Reply | None]:
-        """Samples its rows, without waiting for the device. Then it replies or asks for more."""
-
     def without_room(self) -> Reply | None:
         """The reply to give when there is no KV for it, or None to wait for some."""
 
@@ -31,6 +28,12 @@ class Role(Protocol):
 
     def begin(self, job: Job, context: Context, previous: Task | None) -> Task:
         """Commits the job's tokens to `context`. Raises ValueError for a job it cannot do."""
+
+    def advance(self, tasks: list[Task], logits: Tensor) -> list[Later[Reply | None]]:
+        """Samples the rows of tasks of one sampling group, without waiting for the device.
+
+        Only the finishing changes a task. Each then replies, or has asked for more rows.
+        """
 
 
 def reply_to(job: Job, worker: str) -> dict[str, Any]:

@@ -1,15 +1,20 @@
-"""From a model's logits to the distribution that a token is drawn from, in vLLM's order."""
+"""From a model's logits to the distribution that a token is drawn from, in vLLM's order.
+
+The rows of several requests go through at once, if their settings differ only in the seed.
+"""
 
 import math
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
 from common.sampling import Sampling
 from workers.engine.transfer import upload
-from workers.noise import gumbel
+from workers.noise import Place, gumbel
 
 # Most nuclei lie within this many tokens, which spares a CPU sorting the vocabulary.
 _LIKELY_NUCLEUS = 512
@@ -17,7 +22,7 @@ _LIKELY_NUCLEUS = 512
 
 @dataclass(frozen=True)
 class Rows:
-    """What came before each row of logits: the context, then the row's own path."""
+    """What came before each of a request's rows of logits: the context, then the row's own path."""
 
     context: Sequence[int]
     num_prompt_tokens: int
@@ -30,18 +35,27 @@ class Rows:
         """The place in the output of the token that each row chooses."""
         return [len(self.context) - self.num_prompt_tokens + len(path) for path in self.paths]
 
+    def places(self, seed: int) -> list[Place]:
+        return [(seed, position) for position in self.positions]
 
-def process(logits: Tensor, rows: Rows, sampling: Sampling) -> Tensor:
+
+def spans(requests: Sequence[Rows]) -> list[slice]:
+    """Where each request's rows lie among those of all."""
+    ends = accumulate((len(rows.paths) for rows in requests), initial=0)
+    return [slice(*pair) for pair in pairwise(ends)]
+
+
+def process(logits: Tensor, requests: Sequence[Rows], sampling: Sampling) -> Tensor:
     """Everything before temperature. Barred tokens get -inf."""
     logits = logits[:, : sampling.vocab_size]
-    if rows.masks is not None:
-        logits = _apply_masks(logits, rows.masks, rows.closers)
-    logits = _bar_early_end(logits, rows.positions, sampling)
+    if any(rows.masks is not None for rows in requests):
+        logits = _apply_masks(logits, requests)
+    logits = _bar_early_end(logits, [p for rows in requests for p in rows.positions], sampling)
     if bias := [pair for pair in sampling.logit_bias if pair[0] < logits.shape[1]]:
         tokens = upload([token for token, _ in bias], logits.device)
         values = upload([value for _, value in bias], logits.device, logits.dtype)
         logits = logits.index_add(1, tokens, values.expand(len(logits), -1))
-    return _penalise(logits, rows, sampling)
+    return _penalise(logits, requests, sampling)
 
 
 def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
@@ -60,16 +74,18 @@ def tempered(logits: Tensor, sampling: Sampling) -> Tensor:
     return (logits - logits.amax(1, keepdim=True)) / sampling.temperature
 
 
-def score(processed: Tensor, positions: list[int], sampling: Sampling) -> Tensor:
-    """Scores whose argmax is the `match` rule's sample for each output position."""
+def score(processed: Tensor, places: list[Place], sampling: Sampling) -> Tensor:
+    """Scores whose argmax is the `match` rule's sample for each place."""
     if sampling.greedy:
         return processed
     # The same argmax as logits / temperature + noise, on the logits' own scale.
-    noise = gumbel(sampling.seed, positions, processed.shape[1], processed.device)
+    noise = gumbel(places, processed.shape[1], processed.device)
     return truncate(processed, sampling).add(noise, alpha=sampling.temperature)
 
 
-def _apply_masks(logits: Tensor, masks: Sequence[int], closers: Sequence[int]) -> Tensor:
+def _apply_masks(logits: Tensor, requests: Sequence[Rows]) -> Tensor:
+    masks = [mask for rows in requests for mask in rows.masks or [-1] * len(rows.paths)]
+    closers = [bits for rows in requests for bits in rows.closers or [0] * len(rows.paths)]
     masked = logits.masked_fill(~_unpack(masks, logits), -torch.inf)
     for row, bits in enumerate(closers):
         if bits:
@@ -101,26 +117,43 @@ def _bar_early_end(logits: Tensor, positions: list[int], sampling: Sampling) -> 
     return torch.where(barred.amax(1, keepdim=True) == -torch.inf, logits, barred)
 
 
-def _penalise(logits: Tensor, rows: Rows, sampling: Sampling) -> Tensor:
+def _penalise(logits: Tensor, requests: Sequence[Rows], sampling: Sampling) -> Tensor:
     """Repetition counts the prompt too; presence and frequency, only the output."""
     repetition = sampling.repetition_penalty
     if repetition == 1 and not sampling.presence_penalty and not sampling.frequency_penalty:
         return logits
-    width, start = logits.shape[1], rows.num_prompt_tokens
-    # A line of counts for the prompt, one for the output, and one for each row's path.
-    lines = [rows.context[:start] if repetition != 1 else (), rows.context[start:], *rows.paths]
-    places = upload(
-        [line * width + token for line, own in enumerate(lines) for token in own if token < width],
-        logits.device,
-    )
-    table = logits.new_zeros(len(lines), width)
-    table.view(-1).index_add_(0, places, logits.new_ones(len(places)))
-    counts = table[1] + table[2:]
+    in_prompt, counts = _count(requests, logits)
     if repetition != 1:
-        seen = (counts + table[0]) > 0
+        seen = (counts + in_prompt) > 0
         scaled = torch.where(logits > 0, logits / repetition, logits * repetition)
         logits = torch.where(seen, scaled, logits)
     return logits - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+
+
+def _count(requests: Sequence[Rows], like: Tensor) -> tuple[Tensor, Tensor]:
+    """For each row and token, how often it is in the prompt; and in the output, with the path."""
+    # A line of counts for each row's path, then one for each request's prompt and its output.
+    lines = [path for rows in requests for path in rows.paths]
+    prompt_lines: list[int] = []
+    for rows in requests:
+        prompt_lines += [len(lines)] * len(rows.paths)
+        lines += rows.context[: rows.num_prompt_tokens], rows.context[rows.num_prompt_tokens :]
+    tokens = array("q")
+    for line in lines:
+        tokens.extend(line)
+    num_rows, width = like.shape
+    numbers = torch.frombuffer(
+        tokens + array("q", [*map(len, lines), *prompt_lines]), dtype=torch.long
+    )
+    ids, sizes, prompts = upload(numbers, like.device).split([len(tokens), len(lines), num_rows])
+    # A drafter may lack tokens of its target's. Those count in one more column.
+    places = torch.repeat_interleave(sizes, output_size=len(tokens))
+    table = like.new_zeros(len(lines), width + 1)
+    table.view(-1).index_add_(
+        0, places * (width + 1) + ids.clamp_max(width), like.new_ones(len(ids))
+    )
+    table = table[:, :width]
+    return table.index_select(0, prompts), table.index_select(0, prompts + 1) + table[:num_rows]
 
 
 def _bar_below(logits: Tensor, floor: Tensor) -> Tensor:

@@ -6,7 +6,6 @@ from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from dataclasses import dataclass
 
 import structlog
-from torch import Tensor
 
 from common.errors import FatalError, first_line
 from common.grammar.state import GrammarSpec, GrammarState
@@ -17,9 +16,9 @@ from workers.context import Context
 from workers.engine.batch import Chunk
 from workers.engine.engine import Engine, is_out_of_memory, raise_if_fatal
 from workers.engine.sequence import Sequence
-from workers.engine.transfer import Later, download
 from workers.meter import Meter
 from workers.role import Role, reply_to
+from workers.sampler import sample
 from workers.session import Session, make_room
 from workers.suspects import Key, Suspects
 
@@ -270,12 +269,14 @@ class Scheduler:
             return
         self._num_failed_passes = 0
         self._max_rows = min(self._engine.max_rows, self._max_rows + 1 + self._max_rows // 16)
-        sampled = self._sample([session for session, _ in plan], outputs)
+        pairs = zip((session for session, _ in plan), outputs, strict=True)
+        rows = {session: logits for session, logits in pairs if session.task and len(logits)}
+        sampled = sample(self._role, rows, self._engine.device)
         self.last_pass = Pass(parts, started_ns, time.time_ns()) if parts else None
         replies: list[tuple[Session, Reply | None]] = []
-        for session, later in sampled:
+        for session, finish in sampled.items():
             try:
-                replies.append((session, later.get()))
+                replies.append((session, finish()))
             except Exception as error:
                 self._fail(session, error)
         seconds = time.perf_counter() - started
@@ -284,22 +285,6 @@ class Scheduler:
             session.busy_s += seconds
         for session, reply in replies:
             self._answer(session, reply)
-
-    def _sample(
-        self, sessions: list[Session], outputs: list[Tensor]
-    ) -> list[tuple[Session, Later[Reply | None]]]:
-        """Queues every request's sampling behind the pass, and then waits for the device once."""
-        queued: dict[Session, Later[Reply | None]] = {}
-        for session, logits in zip(sessions, outputs, strict=True):
-            try:
-                if session.task and len(logits):
-                    queued[session] = session.task.advance(logits)
-            except Exception as error:
-                self._fail(session, error)
-        try:
-            return list(zip(queued, download([*queued.values()], self._engine.device), strict=True))
-        except RuntimeError as error:
-            raise FatalError(f"the device failed: {first_line(error)}") from error
 
     def _shrink(self, plan: Plan, num_rows: int, error: Exception) -> None:
         """Halves the batch until it fits the memory, or the request at fault is alone in it."""

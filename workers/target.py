@@ -1,7 +1,7 @@
 """The target role: scores a whole tree in one pass and verifies it."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, cast
 
 from torch import Tensor
 
@@ -11,7 +11,7 @@ from workers.context import Context
 from workers.engine.engine import Engine
 from workers.engine.transfer import Later
 from workers.role import Task, reply_to
-from workers.verification import Verdict, verify
+from workers.verification import Claim, Verdict, verify
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,11 @@ class Target:
         context.sequence.tree = tree.subtree(range(min(len(tree), room, MAX_NODES)))
         return _Verification(self.name, job, context)
 
+    def advance(self, tasks: list[Task], logits: Tensor) -> list[Later[Reply | None]]:
+        own = cast(list[_Verification], tasks)
+        verdicts = verify([task.claim() for task in own], logits)
+        return [verdict.then(task.reply) for task, verdict in zip(own, verdicts, strict=True)]
+
 
 @dataclass(frozen=True)
 class _Verification:
@@ -45,13 +50,12 @@ class _Verification:
     def start(self) -> None:
         return None
 
-    def advance(self, logits: Tensor) -> Later[Reply | None]:
+    def claim(self) -> Claim:
         tree = self.context.sequence.tree
         rows = self.context.rows([tree.spell(node) for node in range(ROOT, len(tree))])
-        sampling = self.context.setup.sampling
-        return verify(tree, logits, rows, sampling, self.job.draws).then(self._reply)
+        return Claim(tree, rows, self.context.setup.sampling, self.job.draws)
 
-    def _reply(self, verdict: Verdict) -> Verified:
+    def reply(self, verdict: Verdict) -> Verified:
         num_cached = self.context.sequence.num_borrowed
         return Verified(
             **reply_to(self.job, self.worker), **vars(verdict), cached_tokens=num_cached

@@ -1,16 +1,18 @@
 """Picks a token for every row of a tree, and follows the tree as far as it carries the picks."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from common.sampling import Draws, Logprobs, Sampling
-from common.tree import TokenTree
+from common.tree import ROOT, TokenTree
 from workers import rejection
-from workers.engine.transfer import Later, upload
-from workers.sampling import Rows, process, score
+from workers.engine.transfer import Later, download, upload
+from workers.sampling import Rows, process, score, spans
 
 
 @dataclass(frozen=True)
@@ -20,44 +22,67 @@ class Verdict:
     logprobs: list[Logprobs]  # of the path's tokens and the bonus, if asked for
 
 
-def verify(
-    tree: TokenTree, logits: Tensor, rows: Rows, sampling: Sampling, draws: Sequence[Draws] = ()
-) -> Later[Verdict]:
-    """`logits` and `rows` have the root's row, then each node's."""
-    processed = process(logits, rows, sampling)
+@dataclass(frozen=True)
+class Claim:
+    """One request's tree. Its rows are the root's, then each node's."""
+
+    tree: TokenTree
+    rows: Rows
+    sampling: Sampling
+    draws: Sequence[Draws] = ()
+
+
+def verify(claims: Sequence[Claim], logits: Tensor) -> list[Later[Verdict]]:
+    """For requests of one `Sampling.group`."""
+    sampling, requests = claims[0].sampling, [claim.rows for claim in claims]
+    processed = process(logits, requests, sampling)
     if sampling.rejects:
-        picks = rejection.pick(processed, rows, list(draws), sampling, str(len(rows.context)))
+        ((rows, draws),) = ((claim.rows, list(claim.draws)) for claim in claims)
+        picks = rejection.pick(processed, rows, draws, sampling, str(len(rows.context)))
     else:
-        picks = score(processed, rows.positions, sampling).argmax(1)
-    tensors = [_last_reached(tree, picks), picks, processed.amax(1)]
+        places = [place for claim in claims for place in claim.rows.places(claim.sampling.seed)]
+        picks = score(processed, places, sampling).argmax(1)
+    tensors = [_reached([claim.tree for claim in claims], picks), picks, processed.amax(1)]
     if sampling.top_logprobs is not None:
         logprobs = processed.log_softmax(1)
         top = logprobs.topk(min(sampling.top_logprobs, logprobs.shape[1]))
         tensors += logprobs.gather(1, picks[:, None])[:, 0], top.indices, top.values
-
-    def finish(end: Tensor, picks: Tensor, peaks: Tensor, *logprobs: Tensor) -> Verdict:
-        path = tree.path(int(end) - 1)
-        used = [0, *(node + 1 for node in path)]
-        if not peaks[used].isfinite().all():
-            raise ValueError("the model's logits are not finite")
-        by_row = zip(*(table[used].tolist() for table in logprobs), strict=True)
-        return Verdict(path, int(picks[used[-1]]), [_logprobs(*row) for row in by_row])
-
-    return Later(tensors, finish)
+    return [Later(tensors, _verdict, span) for span in spans(requests)]
 
 
-def _last_reached(tree: TokenTree, picks: Tensor) -> Tensor:
-    """The deepest row whose path has every token picked. Siblings differ, so there is one."""
-    if not tree:
-        return picks.new_zeros(())
-    # For each row, what each row above it has to pick, or -1; and last, how many those are.
-    wanted = [[-1] * len(picks) + [0]]
-    for token, parent in zip(tree.tokens, tree.parents, strict=True):
-        wanted.append(own := wanted[parent + 1].copy())
-        own[parent + 1], own[-1] = token, own[-1] + 1
-    table = upload(wanted, picks.device)
-    hits = (table[:, :-1] == picks).sum(1)
-    return (hits * (hits == table[:, -1])).argmax()
+def warm_up(vocab_size: int, device: torch.device) -> None:
+    """A GPU loads each kernel at its first use, which would make the first drafts late."""
+    tree, logits = TokenTree([0], [ROOT], [0.0], [False]), torch.zeros(2, vocab_size, device=device)
+    for top_k in (0, 20):
+        sampling = Sampling(vocab_size, 0, 1.0, top_k, 0.9, repetition_penalty=1.1, top_logprobs=3)
+        claim = Claim(tree, Rows([0], 1, [[], [0]], masks=[1, 1]), sampling)
+        download(verify([claim], logits), device)
+
+
+def _reached(trees: list[TokenTree], picks: Tensor) -> Tensor:
+    """For each row, whether every row above it has picked the token that leads to it."""
+    if not any(trees):
+        return picks.new_ones(len(picks), dtype=torch.bool)
+    steps: list[list[tuple[int, int]]] = []  # for each row, such rows and tokens
+    for tree in trees:
+        steps.append([])
+        root = len(steps) - 1
+        for token, parent in zip(tree.tokens, tree.parents, strict=True):
+            steps.append([*steps[root + 1 + parent], (root + 1 + parent, token)])
+    depth = max(map(len, steps))
+    numbers = [n for own in steps for step in own + [(0, -1)] * (depth - len(own)) for n in step]
+    rows, tokens = upload(numbers, picks.device).view(len(steps), depth, 2).unbind(2)
+    return ((picks[rows] == tokens) | (tokens < 0)).all(1)
+
+
+def _verdict(
+    reached: list[bool], picks: list[int], peaks: list[float], *logprobs: list[Any]
+) -> Verdict:
+    used = [row for row, own in enumerate(reached) if own]  # one path, since siblings differ
+    if not all(math.isfinite(peaks[row]) for row in used):
+        raise ValueError("the model's logits are not finite")
+    scores = [_logprobs(*(table[row] for table in logprobs)) for row in used if logprobs]
+    return Verdict([row - 1 for row in used[1:]], picks[used[-1]], scores)
 
 
 def _logprobs(chosen: float, tokens: list[int], values: list[float]) -> Logprobs:

@@ -11,7 +11,7 @@ from specfleet.simulate.options import Rule
 from specfleet.simulate.pair import Pair
 from workers import rejection
 from workers.sampling import Rows, score
-from workers.verification import verify
+from workers.verification import Claim, verify
 
 # Drafting this many rounds at once leaves `verify` as the main cost, in bounded memory.
 _BATCH = 128
@@ -47,7 +47,7 @@ def run_rounds(
             # With no penalties, only the context's length is read.
             rows = Rows(range(draft.start.position), 0, [tree.spell(node) for node in nodes])
             logits = target_logits[[draft.token(node) for node in nodes]]
-            verdict = verify(tree, logits, rows, sampling, draft.draws).get()
+            verdict = verify([Claim(tree, rows, sampling, draft.draws)], logits)[0].get()
             yield [*(tree.tokens[node] for node in verdict.path), verdict.bonus]
 
 
@@ -63,8 +63,8 @@ def _grow(drafts: list[_Draft], widths: Sequence[int], table: Tensor, sampling: 
                 draft.draws.append(own)
             guesses = [own.drawn for own in draws]
         else:
-            positions = [draft.start.position + level for draft, _ in leaves]
-            guesses = score(logits, positions, sampling).topk(width).indices.tolist()
+            places = [(sampling.seed, draft.start.position + level) for draft, _ in leaves]
+            guesses = score(logits, places, sampling).topk(width).indices.tolist()
         leaves = [
             (draft, draft.tree.add(node, token))
             for (draft, node), tokens in zip(leaves, guesses, strict=True)

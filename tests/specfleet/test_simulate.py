@@ -59,11 +59,11 @@ def test_output_has_the_targets_distribution(rule):
 def test_the_check_catches_a_verifier_that_sometimes_trusts_the_drafter(monkeypatch):
     verify = rounds.verify
 
-    def lenient(tree, logits, rows, sampling, draws):
-        verdict = verify(tree, logits, rows, sampling, draws)
-        if len(rows.context) % 7:
-            return verdict
-        return verdict.then(lambda own: replace(own, path=[], bonus=tree.tokens[0]))
+    def lenient(claims, logits):
+        (verdict,), (claim,) = verify(claims, logits), claims
+        if len(claim.rows.context) % 7:
+            return [verdict]
+        return [verdict.then(lambda own: replace(own, path=[], bonus=claim.tree.tokens[0]))]
 
     monkeypatch.setattr(rounds, "verify", lenient)
     assert check_exactness("match", MIN_SAMPLES, seed=0).p_value < 1e-4

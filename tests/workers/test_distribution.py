@@ -23,7 +23,7 @@ from workers.context import Context
 from workers.draft import Drafter
 from workers.sampling import Rows
 from workers.target import Target
-from workers.verification import verify
+from workers.verification import Claim, verify
 
 HEADER = {"request": "r", "owner": "o", "round": 0, "traceparent": ""}
 PROMPT, LENGTH, SAMPLES = [0, 1, 2, 0], 3, 700
@@ -80,7 +80,7 @@ def run(role, table, job, setup, state):
     while reply is None:
         tree = context.sequence.tree
         last = [job.tokens[-1] if n == ROOT else tree.tokens[n] for n in range(num_run, len(tree))]
-        num_run, reply = len(tree), task.advance(table[last].log()).get()
+        num_run, reply = len(tree), role.advance([task], table[last].log())[0].get()
     return reply
 
 
@@ -151,7 +151,9 @@ def first_tokens(p, q, rule, children):
         draws = [Draws([], [0, 1], [math.log(x) for x in q], tree.tokens[:])] if q else []
         rows = Rows([0], 1, [tree.spell(node) for node in range(ROOT, len(tree))])
         logits = torch.tensor([p] * (len(tree) + 1)).log()
-        verdict = verify(tree, logits, rows, Sampling(2, seed, 1.0, verification=rule), draws).get()
+        verdict = verify(
+            [Claim(tree, rows, Sampling(2, seed, 1.0, verification=rule), draws)], logits
+        )[0].get()
         observed[tree.tokens[verdict.path[0]] if verdict.path else verdict.bonus] += 1
     return observed
 

@@ -16,7 +16,7 @@ from common.sampling import Sampling
 from common.tree import ROOT, TokenTree
 from workers.noise import _key, gumbel
 from workers.sampling import Rows, process, score, truncate
-from workers.verification import verify
+from workers.verification import Claim, verify
 
 CPU = torch.device("cpu")
 
@@ -36,11 +36,11 @@ def warped(logits, temperature, top_k, top_p):
 
 
 def test_noise_depends_only_on_seed_position_and_token():
-    noise = gumbel(7, [3, 4, 3], 100, CPU)
+    noise = gumbel([(7, 3), (7, 4), (7, 3)], 100, CPU)
     assert torch.equal(noise[0], noise[2])
-    assert torch.equal(noise[1, :50], gumbel(7, [4], 50, CPU)[0])
+    assert torch.equal(noise[1, :50], gumbel([(7, 4)], 50, CPU)[0])
     assert not torch.isclose(noise[0], noise[1]).any()
-    assert not torch.isclose(noise[0], gumbel(8, [3], 100, CPU)[0]).any()
+    assert not torch.isclose(noise[0], gumbel([(8, 3)], 100, CPU)[0]).any()
 
 
 def test_noise_equals_splitmix_in_unbounded_integers():
@@ -51,7 +51,7 @@ def test_noise_equals_splitmix_in_unbounded_integers():
         return (((x ^ x >> 31) >> 12) + 0.5) / 2**52
 
     uniform = torch.tensor([expected(token) for token in range(500)], dtype=torch.float64)
-    assert torch.equal(gumbel(-5, [9], 500, CPU)[0], (-(-uniform.log()).log()).float())
+    assert torch.equal(gumbel([(-5, 9)], 500, CPU)[0], (-(-uniform.log()).log()).float())
 
 
 @pytest.mark.parametrize(
@@ -62,7 +62,7 @@ def test_samples_follow_the_distribution_that_transformers_would_draw_from(
 ):
     logits, count = random_logits(1, 8), 20_000
     sampling = Sampling(8, seed=1, temperature=temperature, top_k=top_k, top_p=top_p)
-    picks = score(logits.expand(count, 8), list(range(count)), sampling).argmax(1)
+    picks = score(logits.expand(count, 8), [(1, n) for n in range(count)], sampling).argmax(1)
     observed = picks.bincount(minlength=8)
     expected = warped(logits, temperature, top_k, top_p).softmax(1)[0] * count
     assert not observed[expected == 0].any()
@@ -75,14 +75,14 @@ def test_samples_follow_the_distribution_that_transformers_would_draw_from(
 )
 def test_the_same_tokens_are_kept_as_in_transformers(top_k, top_p):
     logits = random_logits(4, 2000)
-    scores = score(logits, [0] * 4, Sampling(2000, temperature=0.9, top_k=top_k, top_p=top_p))
+    scores = score(logits, [(0, 0)] * 4, Sampling(2000, temperature=0.9, top_k=top_k, top_p=top_p))
     assert torch.equal(scores.isfinite(), warped(logits, 0.9, top_k, top_p).isfinite())
 
 
 @pytest.mark.parametrize("options", [{"temperature": 1e-300}, {"temperature": 1, "top_p": 1e-300}])
 def test_extreme_options_give_the_top_token(options):
     logits = random_logits(4, 50)
-    scores = score(logits, [0, 1, 2, 3], Sampling(50, **options))
+    scores = score(logits, [(0, n) for n in range(4)], Sampling(50, **options))
     assert torch.equal(scores.argmax(1), logits.argmax(1))
 
 
@@ -100,7 +100,7 @@ def test_each_row_is_penalised_by_its_own_ancestors_after_the_bias(sign):
     logits, repetition = random_logits(5, 6), 1.5**sign
     options = {"presence_penalty": 0.3 * sign, "frequency_penalty": 0.7 * sign}
     sampling = Sampling(6, repetition_penalty=repetition, logit_bias=((3, -5.0),), **options)
-    processed = process(logits, Rows(prompt + output, 3, paths), sampling)
+    processed = process(logits, [Rows(prompt + output, 3, paths)], sampling)
     for row, path in enumerate(paths):
         expected = logits[row : row + 1].clone()
         expected[0, 3] -= 5
@@ -115,19 +115,19 @@ def test_a_closing_bracket_gains_nothing_from_what_the_mask_removes():
     logits = torch.tensor([[0.9, 0.06, 0.03, 0.01]] * 2).log()  # a newline, `]` and two items
     rows = Rows([0], 1, [[], []], masks=[0b1110] * 2, closers=[0b0010, 0])
     expected = torch.tensor([[0, 0.06, 0.705, 0.235], [0, 0.6, 0.3, 0.1]])
-    torch.testing.assert_close(process(logits, rows, Sampling(4)).softmax(1), expected)
+    torch.testing.assert_close(process(logits, [rows], Sampling(4)).softmax(1), expected)
 
 
 def test_a_mask_that_allows_only_the_end_overrides_min_tokens():
     rows = Rows([0], 1, [[], []], masks=[0b110, 0b100])
-    processed = process(torch.zeros(2, 3), rows, Sampling(3, min_tokens=9, end_tokens=(2,)))
+    processed = process(torch.zeros(2, 3), [rows], Sampling(3, min_tokens=9, end_tokens=(2,)))
     assert processed.isfinite().tolist() == [[False, True, False], [False, False, True]]
 
 
 def test_end_tokens_are_barred_by_position_and_padding_always():
     logits = torch.tensor([[0.0, 1.0, 5.0, 9.0]] * 2)
     sampling = Sampling(3, min_tokens=4, end_tokens=(2,))
-    assert process(logits, Rows([0] * 4, 1, [[], [0]]), sampling).argmax(1).tolist() == [1, 2]
+    assert process(logits, [Rows([0] * 4, 1, [[], [0]])], sampling).argmax(1).tolist() == [1, 2]
 
 
 @given(
@@ -145,10 +145,10 @@ def test_any_tree_gives_the_start_of_what_plain_decoding_gives(paths, temperatur
         for token in path:
             node = tree.add(node, token)
     for position in range(10, 15):
-        plain.append(int(score(model(plain), [position], sampling).argmax()))
+        plain.append(int(score(model(plain), [(seed, position)], sampling).argmax()))
 
     rows = [model([tree.tokens[n] for n in tree.path(node)]) for node in range(ROOT, len(tree))]
-    verdict = verify(tree, torch.cat(rows), rows_of(tree, [0] * 11), sampling).get()
+    verdict = verify([Claim(tree, rows_of(tree, [0] * 11), sampling)], torch.cat(rows))[0].get()
     assert verdict.path == tree.follow(plain)
     assert verdict.bonus == plain[len(verdict.path)]
 
@@ -157,6 +157,7 @@ def test_logits_that_are_not_numbers_fail_only_when_they_are_reached():
     tree = TokenTree()
     tree.add(ROOT, 0)
     logits = torch.tensor([[0.0, 1.0], [torch.nan, 0.0]])
-    assert verify(tree, logits, rows_of(tree), Sampling(2)).get().bonus == 1
+    claims = [Claim(tree, rows_of(tree), Sampling(2))]
+    assert verify(claims, logits)[0].get().bonus == 1
     with pytest.raises(ValueError, match="finite"):
-        verify(tree, logits.flip(1), rows_of(tree), Sampling(2)).get()
+        verify(claims, logits.flip(1))[0].get()

@@ -38,14 +38,16 @@ SAMPLINGS = [
 class Waits(TorchFunctionMode):
     """Counts what would wait for a GPU. The meta device stands in for one, and holds no values."""
 
-    count = 0
+    def __init__(self, byte):
+        super().__init__()
+        self.count, self._byte = 0, byte  # what comes down in place of values
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         kwargs, name = kwargs or {}, function.__name__
         is_on_device = bool(args) and isinstance(args[0], Tensor) and args[0].is_meta
         if name == "cpu" and is_on_device:
             self.count += 1
-            return torch.zeros_like(args[0], device="cpu")
+            return torch.full_like(args[0], self._byte, device="cpu")
         output = function(*args, **kwargs)  # reading a value raises
         if name in ("__getitem__", "__setitem__") and is_on_device:
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
@@ -86,7 +88,7 @@ def about_to_run(folder, role, **options):
 def test_a_pass_of_every_kind_of_request_makes_one_transfer(role, family, tmp_path):
     with patch("workers.engine.loading._use_device", return_value=torch.device("meta")):
         harness = about_to_run(models.save(models.random_model(family), tmp_path), role)
-    with Waits() as waits:
+    with Waits(byte=role is Target) as waits:
         harness.scheduler.step()
     assert [len(rows) for rows in harness.passes] == [2 * len(SAMPLINGS)]
     assert waits.count == 1
@@ -118,14 +120,17 @@ def test_a_gpu_samples_what_a_cpu_does(tiny):
 
 
 def test_values_of_any_dtype_and_shape_come_down_unchanged():
+    flags, table = torch.tensor([True, False, True]), torch.arange(6).view(2, 3)
     groups = [
-        [torch.tensor([True, False, True]), torch.tensor(2**62 + 1)],
+        [flags, torch.tensor([2**62 + 1])],
         [],
         [torch.empty(3, 0), torch.tensor([[1.5, -torch.inf], [0.1, 3]]).T],
-        [torch.arange(6).view(2, 3)[:1, 1], torch.arange(6).view(2, 3)[:, 1]],
+        [table[:1, 1], table[:, 1], flags],
     ]
-    values = download([Later(group, lambda *tensors: list(tensors)) for group in groups], CPU)
-    torch.testing.assert_close([value.get() for value in values], groups, atol=0, rtol=0)
+    values = [Later(group, lambda *lists: list(lists)) for group in groups]
+    *finishes, last = download([*values, Later([flags], list, slice(1, 3))], CPU)
+    assert [finish() for finish in finishes] == [[own.tolist() for own in g] for g in groups]
+    assert last() == [False, True]
     assert download([], CPU) == []
 
 

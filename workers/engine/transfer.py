@@ -4,7 +4,8 @@ torch waits in every `tolist`, and also in every tensor or index that it makes f
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -23,30 +24,35 @@ def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) 
 
 @dataclass(frozen=True)
 class Later(Generic[T]):
-    """A value that `finish` makes from `tensors`, once they are on the host."""
+    """A value that `finish` makes from some rows of `tensors`, once those are lists on the host."""
 
     tensors: Sequence[Tensor]
     finish: Callable[..., T]
+    rows: slice = field(default_factory=lambda: slice(None))
 
     def then(self, step: Callable[[T], U]) -> "Later[U]":
-        return Later(self.tensors, lambda *tensors: step(self.finish(*tensors)))
+        return Later(self.tensors, lambda *lists: step(self.finish(*lists)), self.rows)
 
     def get(self) -> T:
-        return self.finish(*(tensor.cpu() for tensor in self.tensors))
+        """By transfers of its own."""
+        return self.finish(*(tensor[self.rows].tolist() for tensor in self.tensors))
 
 
-def download(values: Sequence[Later[T]], device: torch.device) -> list[Later[T]]:
-    """The same values on the host, by one transfer. It waits for the device even with none."""
-    tensors = [tensor for value in values for tensor in value.tensors]
-    parts = [_bytes_of(tensor) for tensor in tensors]
+def download(values: Sequence[Later[T]], device: torch.device) -> list[Callable[[], T]]:
+    """One transfer for all, which waits for the device even with none. Gives their `finish`."""
+    tensors = {id(tensor): tensor for value in values for tensor in value.tensors}
+    parts = [_bytes_of(tensor) for tensor in tensors.values()]
     joined = torch.cat(parts) if parts else torch.empty(1, dtype=torch.uint8, device=device)
     pieces = joined.cpu().split([len(part) for part in parts] or 1)
-    # A copy, because a piece need not start at a multiple of its dtype's size.
-    host = (
-        piece.clone().view(like.dtype).view(like.shape)
-        for piece, like in zip(pieces, tensors, strict=False)
-    )
-    return [replace(value, tensors=[next(host) for _ in value.tensors]) for value in values]
+    lists = {
+        # A copy, because a piece need not start at a multiple of its dtype's size.
+        key: piece.clone().view(like.dtype).view(like.shape).tolist()
+        for (key, like), piece in zip(tensors.items(), pieces, strict=False)
+    }
+    return [
+        partial(value.finish, *(lists[id(tensor)][value.rows] for tensor in value.tensors))
+        for value in values
+    ]
 
 
 def _bytes_of(tensor: Tensor) -> Tensor:
