@@ -74,7 +74,8 @@ class Reply(Response):
         while num_waiting:
             events.append(await relay.next_event())
             num_waiting -= events[-1][1]["type"] == "start"
-        return events
+        # OpenAI's own client takes the choices to open in the order of their indices.
+        return sorted(events, key=lambda own: own[0])
 
     async def _chunks(
         self, relay: Relay, answer: Answer, early: list[tuple[int, Json]]

@@ -99,6 +99,24 @@ def test_no_200_goes_out_until_every_choice_has_started(fleet, code, kind, statu
     assert wait_until(fleet.cancelled) == {first}
 
 
+def test_choices_open_in_order_whichever_starts_first(fleet, monkeypatch):
+    seen, next_event = [], relay.Relay.next_event
+
+    async def watched(self):
+        seen.append(await next_event(self))
+        return seen[-1]
+
+    monkeypatch.setattr(relay.Relay, "next_event", watched)
+    answer = fleet.ask(stream=True, n=2)
+    first, second = fleet.received(2)
+    fleet.write(second, START, PIECE, DONE)
+    wait_until(lambda: seen)
+    fleet.write(first, START, PIECE, DONE)
+    choices = [chunk.choices[0] for chunk in answer.result()]
+    assert [own.index for own in choices if own.delta.role] == [0, 1]
+    assert [own.delta.content for own in choices if own.index == 1] == ["", "a", None]
+
+
 def test_choices_cannot_multiply_a_large_body(fleet):
     failure = fleet.ask(n=100, extra_body={"regex": "a" * 10**6})
     assert (failure.exception().status_code, fleet.redis.exists(f"{fleet.namespace}:requests")) == (
