@@ -19,7 +19,7 @@ run: install
 	$(BIN)/specfleet generate --temperature 0 --max-tokens 256 $(ARGS) -- "$$PROMPT"
 
 test: install .venv/.triton
-	$(BIN)/python -m pytest -n 2 --dist loadfile -m 'not gpu' $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist loadfile -m 'not gpu' $(ARGS)
 
 test-gpu: install
 	$(NEED_GPU)
@@ -39,9 +39,10 @@ bench: install
 
 bench-gpu: install
 	$(NEED_GPU)
-	$(BIN)/specfleet bench '$(CHAT)' $(ON_GPU) --transformers-dtype auto \
-		--modes auto,plain,transformers,transformers-assisted $(ARGS)
-	$(BIN)/specfleet bench '$(JSON)' $(ON_GPU) $(ARGS)
+	@mkdir -p build
+	$(BIN)/specfleet bench '$(CHAT)' $(ON_GPU) --save build/chat.json --transformers-dtype auto \
+		--modes auto,plain,transformers,transformers-assisted $(ARGS); chat=$$?; \
+	$(BIN)/specfleet bench '$(JSON)' $(ON_GPU) --save build/json.json $(ARGS) && exit $$chat
 
 chaos: install
 	$(BIN)/python -m chaos $(ARGS)

@@ -39,14 +39,20 @@ def pytest_runtest_setup(item):
         pytest.skip("needs a GPU")
 
 
+@pytest.fixture(scope="session")
+def interpreter():
+    if torch.cuda.is_available():
+        pytest.skip("Triton compiles for this machine's GPU; `make test` hides it")
+    if not find_spec("triton"):
+        assert not os.environ.get("CI"), "CI must test the attention kernel"
+        pytest.skip("Triton is not installed")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], scope="session")
 def device(request):
     """One on which the tuned path runs."""
-    if request.param == "cpu" and torch.cuda.is_available():
-        pytest.skip("Triton compiles for this machine's GPU, and then cannot interpret")
-    if request.param == "cpu" and not find_spec("triton"):
-        assert not os.environ.get("CI"), "CI must test the attention kernel"
-        pytest.skip("Triton is not installed")
+    if request.param == "cpu":
+        request.getfixturevalue("interpreter")
     return request.param
 
 

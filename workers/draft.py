@@ -18,7 +18,7 @@ from workers.context import Context
 from workers.engine.engine import Engine
 from workers.engine.transfer import Later
 from workers.role import Task, reply_to
-from workers.sampling import Rows, process, score, spans
+from workers.sampling import Rows, process, score, spans, stacked
 
 MAX_CHILDREN = 3
 # Drafting ahead costs the request no time, so it takes any node with a chance of being of use.
@@ -53,10 +53,10 @@ class Drafter:
         growth = Growth(limits, setup, calibration, context.grammar, context.lookup)
         return _Drafting(self._name, job, context, growth, known, vocab_size, room)
 
-    def advance(self, tasks: list[Task], logits: Tensor) -> list[Later[Reply | None]]:
+    def advance(self, tasks: list[Task], logits: list[Tensor]) -> list[Later[Reply | None]]:
         own = cast(list[_Drafting], tasks)
         sampling, requests = own[0].sampling, [task.rows() for task in own]
-        processed = process(logits, requests, sampling)
+        processed = process(stacked(logits, requests), requests, sampling)
         if sampling.rejects:
             return [own[0].draw(processed, *requests).then(own[0].take)]
         # With the target's own noise, the best scores are guesses at the target's sample.

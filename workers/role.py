@@ -29,7 +29,7 @@ class Role(Protocol):
     def begin(self, job: Job, context: Context, previous: Task | None) -> Task:
         """Commits the job's tokens to `context`. Raises ValueError for a job it cannot do."""
 
-    def advance(self, tasks: list[Task], logits: Tensor) -> list[Later[Reply | None]]:
+    def advance(self, tasks: list[Task], logits: list[Tensor]) -> list[Later[Reply | None]]:
         """Samples the rows of tasks of one sampling group, without waiting for the device.
 
         Only the finishing changes a task. Each then replies, or has asked for more rows.

@@ -1,5 +1,6 @@
 """Samples a pass's logits for all of its requests, in few operations and one transfer."""
 
+import traceback
 from collections.abc import Callable, Hashable, Iterator
 
 import torch
@@ -45,11 +46,11 @@ def _groups(outputs: Outputs, max_logits: int) -> Iterator[Outputs]:
 
 
 def _queue(role: Role, group: Outputs) -> dict[Session, Later[Reply | None]]:
-    tasks, parts = [session.task for session in group if session.task], list(group.values())
+    tasks = [session.task for session in group if session.task]
     try:
-        logits = torch.cat(parts) if len(parts) > 1 else parts[0]
-        return dict(zip(group, role.advance(tasks, logits), strict=True))
+        return dict(zip(group, role.advance(tasks, list(group.values())), strict=True))
     except Exception as error:
+        traceback.clear_frames(error.__traceback__)  # they hold tensors, and memory may be short
         if len(group) == 1:
             return dict.fromkeys(group, _raising(error))
     # Alone, so that only the one at fault fails, and each needs less memory.

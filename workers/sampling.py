@@ -39,6 +39,12 @@ class Rows:
         return [(seed, position) for position in self.positions]
 
 
+def stacked(logits: Sequence[Tensor], requests: Sequence[Rows]) -> Tensor:
+    if [len(own) for own in logits] != [len(rows.paths) for rows in requests]:
+        raise ValueError("a request has other rows than it asked for")  # and would shift the rest
+    return torch.cat(list(logits)) if len(logits) > 1 else logits[0]
+
+
 def spans(requests: Sequence[Rows]) -> list[slice]:
     """Where each request's rows lie among those of all."""
     ends = accumulate((len(rows.paths) for rows in requests), initial=0)
@@ -87,14 +93,15 @@ def _apply_masks(logits: Tensor, requests: Sequence[Rows]) -> Tensor:
     masks = [mask for rows in requests for mask in rows.masks or [-1] * len(rows.paths)]
     closers = [bits for rows in requests for bits in rows.closers or [0] * len(rows.paths)]
     masked = logits.masked_fill(~_unpack(masks, logits), -torch.inf)
-    for row, bits in enumerate(closers):
-        if bits:
-            closes = _unpack([bits], logits)[0]
-            kept, before = (
-                x[row].masked_fill(closes, -torch.inf).logsumexp(0) for x in (masked, logits)
-            )
-            masked[row] += torch.where(closes & kept.isfinite(), kept - before, 0)
-    return masked
+    if not (closing := [row for row, bits in enumerate(closers) if bits]):
+        return masked
+    index = upload(closing, logits.device)
+    closes = _unpack([closers[row] for row in closing], logits)
+    kept, before = (
+        x.index_select(0, index).masked_fill_(closes, -torch.inf).logsumexp(1, keepdim=True)
+        for x in (masked, logits)
+    )
+    return masked.index_add_(0, index, torch.where(closes & kept.isfinite(), kept - before, 0))
 
 
 def _unpack(masks: Sequence[int], like: Tensor) -> Tensor:

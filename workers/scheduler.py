@@ -11,13 +11,12 @@ from common.errors import FatalError, first_line
 from common.grammar.state import GrammarSpec, GrammarState
 from common.messages import Failed, Header, Job, Miss, Release, Reply, Started
 from common.telemetry import trace_id_in
-from common.tree import TokenTree
 from workers.context import Context
 from workers.engine.batch import Chunk
 from workers.engine.engine import Engine, is_out_of_memory, raise_if_fatal
 from workers.engine.sequence import Sequence
 from workers.meter import Meter
-from workers.role import Role, reply_to
+from workers.role import Role, Task, reply_to
 from workers.sampler import sample
 from workers.session import Session, make_room
 from workers.suspects import Key, Suspects
@@ -278,7 +277,10 @@ class Scheduler:
             try:
                 replies.append((session, finish()))
             except Exception as error:
-                self._fail(session, error)
+                if is_out_of_memory(error) and session.running and session.sequence.tree:
+                    self._drop_tree(session, session.running)
+                else:
+                    self._fail(session, error)
         seconds = time.perf_counter() - started
         self._meter.record(num_rows, seconds, has_prompt=any(part[2] for part in parts))
         for session, _ in plan:
@@ -298,16 +300,20 @@ class Scheduler:
             log.warning("a pass failed; trying fewer rows", rows=num_rows, cause=first_line(error))
             self._max_rows = max(1, num_rows // 2)
             if len(plan) == 1 and chunk.nodes:
-                session.sequence.tree, session.sequence.num_cached_nodes = TokenTree(), 0
-                if reply := task.without_room():
-                    self._answer(session, reply)
-                    session.task = None
+                self._drop_tree(session, task)
             return
         self._num_failed_passes += 1
         if self._num_failed_passes == _MAX_FAILED_PASSES:
             raise FatalError(f"every pass fails: {first_line(error)}") from error
         log.error("a pass failed", exc_info=error)
         self._fail(session, error)
+
+    def _drop_tree(self, session: Session, task: Task) -> None:
+        """A target then runs the root alone, and a drafter gives what it has."""
+        session.sequence.commit(len(session.sequence.tokens), [])
+        if reply := task.without_room():
+            self._answer(session, reply)
+            session.task = None
 
     def _answer(self, session: Session, reply: Reply | None) -> None:
         if reply and session.is_waiting:

@@ -11,6 +11,7 @@ from workers.context import Context
 from workers.engine.engine import Engine
 from workers.engine.transfer import Later
 from workers.role import Task, reply_to
+from workers.sampling import stacked
 from workers.verification import Claim, Verdict, verify
 
 
@@ -35,9 +36,10 @@ class Target:
         context.sequence.tree = tree.subtree(range(min(len(tree), room, MAX_NODES)))
         return _Verification(self.name, job, context)
 
-    def advance(self, tasks: list[Task], logits: Tensor) -> list[Later[Reply | None]]:
+    def advance(self, tasks: list[Task], logits: list[Tensor]) -> list[Later[Reply | None]]:
         own = cast(list[_Verification], tasks)
-        verdicts = verify([task.claim() for task in own], logits)
+        claims = [task.claim() for task in own]
+        verdicts = verify(claims, stacked(logits, [claim.rows for claim in claims]))
         return [verdict.then(task.reply) for task, verdict in zip(own, verdicts, strict=True)]
 
 

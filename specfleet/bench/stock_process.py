@@ -51,6 +51,9 @@ class _Models:
         self._encoder = PromptEncoder(self._card, target.chat_template)
         self._target = self._load(target)
         drafter = self._load(DraftSettings(**setup["draft"])) if setup["draft"] else None
+        if drafter and drafter.config.vocab_size != (size := self._target.config.vocab_size):
+            # transformers would take other padding, as Qwen2.5's sizes have, for another tokenizer.
+            drafter.resize_token_embeddings(size, mean_resizing=False)
         self._modes: dict[str, dict[str, Any]] = {
             "transformers": {},
             "transformers-assisted": {"assistant_model": drafter},

@@ -5,7 +5,7 @@ import pytest
 from common.errors import DrafterRefusedError, FatalError
 from tests.support import models
 from tests.support.fleet import Fleet, wait_until
-from workers.engine.stock import StockDecoder
+from workers.engine.engine import Engine
 
 PROMPT = list(range(20, 29))
 NO_LOOKUP = {"orchestrator.lookup": False}
@@ -69,13 +69,17 @@ def test_many_of_each_role_share_the_work(redis_url, tiny, fair):
 
 
 def test_requests_that_share_a_target_share_its_passes(any_redis, tiny, fair, monkeypatch):
-    sizes, forward = [], StockDecoder.__call__
-    monkeypatch.setattr(
-        StockDecoder, "__call__", lambda self, b: sizes.append(len(b.segments)) or forward(self, b)
-    )
+    sizes, run = [], Engine.run
+
+    def count(engine, chunks):
+        if engine.fingerprint == target["fingerprint"]:
+            sizes.append(len(chunks))
+        return run(engine, chunks)
+
     with Fleet(any_redis, tiny, **{"target.kernel": "portable"}) as fleet:
         fleet.start(draft=fair)
-        sizes.clear()  # of the passes that measured the costs
+        (target,) = (member for member in fleet.members() if member["role"] == "target")
+        monkeypatch.setattr(Engine, "run", count)
         with fleet.target.frozen():
             ids = [
                 fleet.send(prompt="a", seed=n, max_tokens=100, ignore_eos=True) for n in range(4)

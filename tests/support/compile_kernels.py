@@ -46,7 +46,7 @@ def compile_for(capability, dtype, num_heads, num_kv_heads, dim, softcap):
             pool,
             pool,
             0.1,
-            4096 if rows == 7 else None,
+            70 if rows == 7 else None,
             softcap,
         )
     variants = [*attending.variants, *joining.variants]

@@ -80,7 +80,7 @@ def run(role, table, job, setup, state):
     while reply is None:
         tree = context.sequence.tree
         last = [job.tokens[-1] if n == ROOT else tree.tokens[n] for n in range(num_run, len(tree))]
-        num_run, reply = len(tree), role.advance([task], table[last].log())[0].get()
+        num_run, reply = len(tree), role.advance([task], [table[last].log()])[0].get()
     return reply
 
 

@@ -4,7 +4,6 @@ import json
 import os
 import subprocess
 import sys
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -115,10 +114,7 @@ def test_any_batch_fits_the_room_that_its_width_gives(requests, tile_rows, spare
     assert layout.tensors(numbers).slots.tolist() == batch.slots
 
 
-def test_it_compiles_once_for_a_model_and_fits_each_card(tmp_path):
-    if not find_spec("triton"):
-        assert not os.environ.get("CI"), "CI must compile the attention kernel"
-        pytest.skip("Triton is not installed")
+def test_it_compiles_once_for_a_model_and_fits_each_card(interpreter, tmp_path):
     shared_kb = {90: 227, 86: 99, 75: 64}  # the most that a program may take
     cases = [
         (90, "bfloat16", 28, 4, 128, None),  # Qwen2.5 7B

@@ -113,9 +113,7 @@ def test_too_few_gpus_are_named(tiny):
         models.load(tiny, device="cuda:1", tensor_parallel=64)
 
 
-def test_two_gloo_ranks_equal_one_on_the_tuned_path_and_fail_together(device, tiny):
-    if device == "cuda":
-        pytest.skip("NCCL ends only with its process, so tests/specfleet/test_gpu.py has this")
+def test_two_gloo_ranks_equal_one_on_the_tuned_path_and_fail_together(interpreter, tiny):
     engine = models.load(tiny, tensor_parallel=2, graph_rows=16)
     with closing(engine.followers):
         assert engine.tuning == Tuning(True, (1, 8, 16), tensor_parallel=2)
@@ -129,10 +127,10 @@ def test_two_gloo_ranks_equal_one_on_the_tuned_path_and_fail_together(device, ti
     assert not engine.followers.folder.exists()
 
 
-def test_a_part_that_is_broken_on_one_rank_is_switched_off_on_both(device, tmp_path, monkeypatch):
+def test_a_part_that_is_broken_on_one_rank_is_switched_off_on_both(
+    interpreter, tmp_path, monkeypatch
+):
     """With experts, which the ranks read in turn."""
-    if device == "cuda":
-        pytest.skip("NCCL ends only with its process")
     importlib.import_module("workers.engine.tuned.kernel")
     monkeypatch.setenv("TRITON_INTERPRET", "0")  # this process has read it already
     folder = models.save(models.random_model("mixtral"), tmp_path)

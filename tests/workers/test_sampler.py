@@ -1,8 +1,10 @@
 """Requests that are sampled together against each one alone."""
 
+import weakref
 from dataclasses import replace
 
 import pytest
+import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from common.grammar.compiler import GrammarCompiler
@@ -11,9 +13,10 @@ from common.sampling import Sampling
 from common.tree import ROOT, TokenTree
 from tests.support import models
 from tests.support.scheduling import Harness, constrained, draft, verify
-from workers import sampler
+from workers import sampler, verification
 from workers.context import Context
 from workers.draft import Drafter
+from workers.scheduler import RUNNING_S
 from workers.target import Target
 
 PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": 0.3}
@@ -105,3 +108,23 @@ def test_a_request_that_cannot_be_sampled_fails_alone(tiny, monkeypatch):
         "66": True,
         "67": False,
     }
+
+
+def test_a_tree_too_large_to_sample_is_dropped_and_not_the_request(tiny, monkeypatch):
+    process, spoiled = verification.process, []
+
+    def short_of_memory(logits, *arguments):
+        assert not any(own() is not None for own in spoiled)
+        if len(logits) > 1:
+            spoiled.append(weakref.ref(half_done := logits.clone()))
+            raise torch.OutOfMemoryError(f"no room beside {half_done.shape}")
+        return process(logits, *arguments)
+
+    truth = models.stock_greedy(tiny, prompt := list(range(20, 52)), 2)
+    monkeypatch.setattr(verification, "process", short_of_memory)
+    tree = TokenTree(truth[:1], [ROOT], [0.0], [False])
+    target = Harness(tiny)
+    replies = target.ask(verify("tree", prompt, tree=tree), verify("plain", prompt))
+    target.now += RUNNING_S  # a first pass waits for those of running requests
+    replies += target.ask()
+    assert [(own.path, own.bonus) for own in replies] == [([], truth[0])] * 2

@@ -11,8 +11,8 @@ from workers.engine.pages import PAGE_SIZE, Pages, pages_for
 from workers.engine.parallel.ranks import Ranks
 
 GB = 10**9
-# Small enough for a drafter and a target to share a card, whichever of them starts first.
-_TARGET_FRACTION, _DRAFT_FRACTION = 0.5, 0.15
+# A GPU's cache is taken at once, and a drafter may start before the target that shares its card.
+_TARGET_FRACTION, _DRAFT_FRACTIONS = 0.5, {"cpu": 0.15, "cuda": 0.05}
 _MAX_DEFAULT_CPU_BYTES = 4 * GB
 # More than an orchestrator's running requests can fill is of no use.
 _MAX_CONTEXTS = 256
@@ -32,7 +32,8 @@ def allocate_cache(
         num_pages = int(settings.kv_cache_gb * GB / page_bytes)
         advice = f"its KV cache needs a kv_cache_gb of at least {page_bytes / GB:.2g}"
     else:
-        fraction = settings.kv_cache_fraction or (_DRAFT_FRACTION if drafter else _TARGET_FRACTION)
+        default = _DRAFT_FRACTIONS[device.type] if drafter else _TARGET_FRACTION
+        fraction = settings.kv_cache_fraction or default
         budget = fraction * (free := free_bytes(device))
         if device.type == "cpu":
             if not settings.kv_cache_fraction:

@@ -16,6 +16,7 @@ from typer.testing import CliRunner
 from common.errors import FatalError
 from common.grammar.constraint import translate
 from common.request import validate_request
+from specfleet.bench import stock_process
 from specfleet.bench.command import bench
 from specfleet.bench.workload import SHIPPED, read_workload
 from specfleet.protocol import Session
@@ -321,3 +322,14 @@ def test_an_absent_fleet_or_peer_is_named(any_redis):
         url = f"http://me:sesame@127.0.0.1:{deaf.getsockname()[1]}/v1"
         with pytest.raises(FatalError, match=r"cannot use the peer p at http://127\.0\.0\.1"):
             run("--peer", f"p={url}")
+
+
+@pytest.mark.parametrize("vocab_size", [300, 340])
+def test_transformers_takes_an_assistant_with_other_padding(tmp_path, vocab_size):
+    setup = {"dtype": "auto"}
+    for role, size in (("target", 320), ("draft", vocab_size)):
+        folder = models.save(models.random_model(vocab_size=size), tmp_path / role)
+        setup[role] = {"model_name": folder, "device": "cpu"}
+    stock, body = stock_process._Models(setup), {"prompt": "red", "max_tokens": 6}
+    plain, assisted = (stock.generate(m, body) for m in ("transformers", "transformers-assisted"))
+    assert (len(plain.token_ids), assisted.token_ids) == (6, plain.token_ids)

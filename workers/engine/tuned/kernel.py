@@ -19,7 +19,8 @@ from workers.engine.tuned import layout
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 
-_jit: Callable[[Callable[..., Any]], Any] = triton.jit
+# Otherwise the start-up trial's window would get another binary than the model's own.
+_jit: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=["window"])
 
 _PAGE = tl.constexpr(PAGE_SIZE)
 _HEADER = tl.constexpr(layout.HEADER_SIZE)
