@@ -62,11 +62,8 @@ class Drafter:
         # With the target's own noise, the best scores are guesses at the target's sample.
         pairs = zip(own, requests, strict=True)
         places = [place for task, rows in pairs for place in rows.places(task.sampling.seed)]
-        top = (
-            score(processed, places, sampling)
-            .softmax(1)
-            .topk(min(MAX_CHILDREN, processed.shape[1]))
-        )
+        chances = score(processed, places, sampling).softmax(1)
+        top = chances.topk(min(MAX_CHILDREN, chances.shape[1]))
         best = top.indices, top.values
         return [
             Later(best, _paired, span).then(task.take)
