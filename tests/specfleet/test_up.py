@@ -12,9 +12,12 @@ import httpx
 import psutil
 import pytest
 import redis
+from redis.backoff import NoBackoff
+from redis.retry import Retry
 
 from common.errors import FatalError
 from common.settings import GatewaySettings, load_settings
+from specfleet.children import Child, stop_children
 from specfleet.data_dir import data_folder
 from specfleet.up import _with_free_port
 from tests.support.fleet import Client, wait_until
@@ -79,6 +82,37 @@ def test_a_stream_outlives_dead_children_and_a_restart_of_the_fleet(real_redis, 
         tokens = client.result("long")["token_ids"]
         assert client.result("queued")["token_ids"] == tokens[:3]
         assert client.generate(**ENDLESS, max_tokens=len(tokens))["token_ids"] == tokens
+
+
+@pytest.mark.parametrize("lost_bytes", [3, len("*1\r\n$4\r\nEXEC\r\n"), 20])
+def test_a_transaction_that_a_power_cut_tore_never_comes_back(real_redis, tmp_path, lost_bytes):
+    def answers():
+        with suppress(redis.ConnectionError):
+            return client.ping()
+
+    @contextmanager
+    def served():
+        child = Child("redis", ["specfleet.private_redis", str(port), str(tmp_path)], os.environ)
+        try:
+            wait_until(answers)
+            yield
+        finally:
+            stop_children([child])
+
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    script = "redis.call('INCR', 'a') redis.call('INCR', 'b')"
+    with redis.Redis("127.0.0.1", port, retry=Retry(NoBackoff(), 0)) as client:
+        with served():
+            client.set("earlier", 1)
+            client.eval(script, 0)
+        (log,) = tmp_path.glob("*/*.incr.aof")
+        os.truncate(log, log.stat().st_size - lost_bytes)
+        with served():
+            assert client.mget("earlier", "a") == [b"1", None]
+            client.eval(script, 0)
+        with served():
+            assert client.mget("earlier", "a", "b") == [b"1"] * 3
 
 
 def test_only_a_default_gateway_port_gives_way_when_it_is_taken():
