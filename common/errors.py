@@ -62,6 +62,13 @@ def first_line(error: BaseException) -> str:
     return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
+def ending_of(returncode: int) -> str:
+    """How a process ended, to follow its name."""
+    if returncode < 0:
+        return f"was killed by signal {-returncode}"
+    return f"ended with code {returncode}"
+
+
 def field_path(detail: ErrorDetails) -> str:
     steps = (f"[{step}]" if isinstance(step, int) else f".{step[:80]}" for step in detail["loc"])
     return "".join(steps).removeprefix(".")

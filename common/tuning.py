@@ -11,6 +11,11 @@ class Tuning:
     tensor_parallel: int = 1
     switched_off: dict[str, str] = field(default_factory=dict)  # each part that failed, and why
 
+    def warnings(self, worker: str) -> list[str]:
+        return [
+            f"{worker} has switched off {part}: {why}" for part, why in self.switched_off.items()
+        ]
+
     def __str__(self) -> str:
         parts = ["paged attention"] if self.paged_attention else []
         if self.tiers:

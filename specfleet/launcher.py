@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import structlog
 
-from common.errors import DrafterRefusedError, FatalError
+from common.errors import DrafterRefusedError, FatalError, ending_of
 from common.registry import Registry
 from common.settings import ENV_PREFIX, Settings
 from common.streams import connect, persist
@@ -128,7 +128,7 @@ class LocalFleet:
                 continue
             stop_children([child])
             self.children.remove(child)
-            ending = f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
+            ending = ending_of(code)
             has_peer = any(other.role == child.role for other in self.children)
             if code == DrafterRefusedError.exit_code:
                 log.warning("serving without that drafter")

@@ -37,8 +37,7 @@ def print_status(status: Status) -> None:
     if status["members"]:
         console.print(member_table(status))
     for member in status["members"]:
-        for part, cause in member["tuning"]["switched_off"].items():
-            line = f"{member['name']} has switched off {part}: {cause}"
+        for line in Tuning(**member["tuning"]).warnings(member["name"]):
             console.print(printable(line), soft_wrap=True)
 
 

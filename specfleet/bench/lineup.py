@@ -95,11 +95,7 @@ class Lineup:
             {"model": member.model.name} | member.model_dump(mode="json", include=_MEMBER_FIELDS)
             for member in members
         ]
-        self.notes += [
-            f"{member.name} has switched off {part}: {cause}"
-            for member in members
-            for part, cause in member.tuning.switched_off.items()
-        ]
+        self.notes += [line for member in members for line in member.tuning.warnings(member.name)]
         local = [member for member in members if member.host == socket.gethostname()]
         for member in local:
             is_alone = sum(other.role == member.role for other in local) == 1

@@ -14,6 +14,7 @@ import psutil
 import pytest
 
 from tests.support import models
+from tests.support.command import alive
 from tests.support.fleet import Client, Fleet, wait_until
 from tests.support.grammars import as_format
 
@@ -38,16 +39,6 @@ def running(*arguments):
             yield process
         finally:
             process.kill()
-
-
-def alive(processes):
-    def runs(process):
-        try:
-            return process.status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    return [process for process in processes if runs(process)]
 
 
 def assert_one_line(finished, problem):

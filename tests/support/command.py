@@ -1,7 +1,8 @@
-"""Runs a command in the test process."""
+"""Runs a command in the test process, and looks after those in others."""
 
 from unittest.mock import patch
 
+import psutil
 from typer.testing import CliRunner
 
 from specfleet.cli import app
@@ -13,3 +14,13 @@ def invoke(*arguments):
         result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
+
+
+def alive(processes):
+    def runs(process):
+        try:
+            return process.status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    return [process for process in processes if runs(process)]

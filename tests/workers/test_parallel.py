@@ -18,6 +18,7 @@ from common.model_card import load_card
 from common.settings import TargetSettings
 from common.tuning import Tuning
 from tests.support import models
+from tests.support.command import alive
 from tests.support.fleet import Fleet, wait_until
 from tests.support.passes import rounds_equal_transformers, run
 from workers.engine import loading
@@ -172,13 +173,6 @@ def test_a_leader_that_is_stuck_in_a_collective_still_ends():
     assert b"rank 1 was killed by signal 9" in ended.stdout + ended.stderr
 
 
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
-
-
 @pytest.mark.parametrize("victim", ["follower", "leader"])
 def test_the_worker_leaves_as_a_whole_and_its_stream_goes_on(real_redis, roomy, victim):
     request = {"prompt": "red", "ignore_eos": True, "seed": 1, "temperature": 1}
@@ -199,7 +193,7 @@ def test_the_worker_leaves_as_a_whole_and_its_stream_goes_on(real_redis, roomy, 
 
         (follower if victim == "follower" else leader).kill()
         errors = leader.communicate(timeout=60)[1]
-        wait_until(lambda: is_gone(follower))
+        wait_until(lambda: not alive([follower]))
         if victim == "follower":
             assert leader.returncode == 1
             assert errors.endswith("error: rank 1 was killed by signal 9\n")

@@ -17,7 +17,8 @@ from workers.engine.kernels import Kernel, Linear
 from workers.engine.progress import Progress
 
 # For a module that holds one rank's part: what makes the whole output from that part's.
-Joins = Mapping[nn.Module, Callable[[Linear], Linear]]
+Join = Callable[[Linear], Linear]
+Joins = Mapping[nn.Module, Join]
 
 _MAX_THREADS = 4
 

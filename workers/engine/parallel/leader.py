@@ -14,7 +14,7 @@ import structlog
 import torch.distributed as dist
 from torch import Tensor
 
-from common.errors import FatalError, first_line
+from common.errors import FatalError, ending_of, first_line
 from common.settings import TargetSettings
 from workers.engine.batch import Batch
 from workers.engine.parallel import wire
@@ -98,8 +98,9 @@ class Followers:
         code = process.wait()
         if self._is_closed.is_set() or self.have_failed:
             return
-        ending = f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
-        self._failure = f"rank {rank} failed: {words}" if words else f"rank {rank} {ending}"
+        self._failure = (
+            f"rank {rank} failed: {words}" if words else f"rank {rank} {ending_of(code)}"
+        )
         self._has_failed.set()
         # On GPUs, the main thread may be waiting for that rank, and nothing would wake it.
         if not self._is_closed.wait(_LEAVE_S):

@@ -12,10 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from workers.engine.kernels import Linear
-from workers.engine.packing import Joins
+from workers.engine.packing import Join, Joins
 from workers.engine.parallel.ranks import Ranks
-
-Join = Callable[[Linear], Linear]
 
 _MOST_SUGGESTED = 16
 
