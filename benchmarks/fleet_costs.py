@@ -23,16 +23,16 @@ from transformers import LlamaConfig, PreTrainedTokenizerFast
 
 from benchmarks.slow_link import slow_link
 from benchmarks.stand_ins import ACCEPTED, CONTEXT, VOCABULARY
-from common.errors import FatalError
-from common.logs import configure_logging
-from common.registry import Registry
-from common.settings import Settings, load_settings
-from common.streams import connect
-from specfleet import signals
-from specfleet.children import Child, stop_children
-from specfleet.launcher import local_fleet
-from specfleet.private_redis import find_server
-from specfleet.protocol import Session
+from specfleet.client.session import Session
+from specfleet.local import signals
+from specfleet.local.children import Child, stop_children
+from specfleet.local.launcher import local_fleet
+from specfleet.local.private_redis import find_server
+from specfleet_common.errors import FatalError
+from specfleet_common.redis.connection import connect
+from specfleet_common.redis.registry import Registry
+from specfleet_common.settings import Settings, load_settings
+from specfleet_common.telemetry.logs import configure_logging
 
 # Seconds for a pass, and the rows that it may have at that cost.
 Delay = tuple[float, int]

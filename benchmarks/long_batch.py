@@ -16,8 +16,8 @@ from typing import Any
 import psutil
 import redis
 
-from common.keys import Keys
 from specfleet import Client
+from specfleet_common.protocol.keys import Keys
 
 
 def first_token_ms(client: Client) -> float:

@@ -10,22 +10,22 @@ import torch
 from opentelemetry.trace import NoOpTracer
 from torch import Tensor
 
-from common import inbox
-from common.logs import configure_logging
-from common.messages import Drafted, DraftJob, Reply, Verified, VerifyJob
-from common.model_card import load_card
-from common.registry import Member, new_name
-from common.settings import Settings, load_settings
-from common.streams import connect
-from common.tree import TokenTree
-from specfleet import signals
-from workers.engine.batch import Batch
-from workers.engine.engine import Engine
-from workers.engine.kv_cache import KVCache, KVShape
-from workers.engine.pages import Pages
-from workers.heartbeat import heartbeat
-from workers.role import reply_to
-from workers.service import Worker
+from specfleet.local import signals
+from specfleet_common.drafting.tree import TokenTree
+from specfleet_common.model.card import load_card
+from specfleet_common.protocol.member import Member, new_name
+from specfleet_common.protocol.messages import Drafted, DraftJob, Reply, Verified, VerifyJob
+from specfleet_common.redis import inbox
+from specfleet_common.redis.connection import connect
+from specfleet_common.settings import Settings, load_settings
+from specfleet_common.telemetry.logs import configure_logging
+from specfleet_workers.engine.batch import Batch
+from specfleet_workers.engine.cache.kv_cache import KVCache, KVShape
+from specfleet_workers.engine.cache.pages import Pages
+from specfleet_workers.engine.engine import Engine
+from specfleet_workers.heartbeat import heartbeat
+from specfleet_workers.role import reply_to
+from specfleet_workers.service import Worker
 
 Role = Literal["draft", "target"]
 

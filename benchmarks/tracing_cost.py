@@ -11,12 +11,12 @@ import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-from common.logs import configure_logging
-from common.settings import load_settings
-from common.streams import connect
-from specfleet import signals
-from specfleet.launcher import local_fleet
-from specfleet.protocol import Session
+from specfleet.client.session import Session
+from specfleet.local import signals
+from specfleet.local.launcher import local_fleet
+from specfleet_common.redis.connection import connect
+from specfleet_common.settings import load_settings
+from specfleet_common.telemetry.logs import configure_logging
 
 REQUEST = {
     "messages": [{"role": "user", "content": "Write a Python function that reverses a string."}],

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from chaos.stage import Actor, Stage
-from common.registry import Role
+from specfleet_common.protocol.member import Role
 
 Fault = Callable[[Stage, random.Random], None]
 MAX_LOST_BYTES = 300_000

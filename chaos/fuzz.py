@@ -11,14 +11,14 @@ import msgpack
 import typer
 
 from chaos import workload
-from common import messages
-from common.entry import read_entry
-from common.errors import RequestError
-from common.request import Request
-from common.request_setup import Setup
-from common.sampling import Draws, Logprobs, Sampling
-from common.tree import TokenTree
-from orchestrator import events
+from specfleet_common.drafting.tree import TokenTree
+from specfleet_common.errors import RequestError
+from specfleet_common.protocol import messages
+from specfleet_common.protocol.entry import read_entry
+from specfleet_common.protocol.request import Request
+from specfleet_common.request_setup import RequestSetup
+from specfleet_common.sampling import Draws, Logprobs, Sampling
+from specfleet_orchestrator import events
 
 # An input is a few hundred bytes, and takes well under a millisecond.
 _HANG_CPU_S = 1.0
@@ -30,7 +30,7 @@ _ODD_BYTES += [b"\x91" * 1100, b"[" * 1100, b'"\\ud800"', b"\xed\xa0\x80", b"1e9
 _HEADER: dict[str, Any] = {"request": "1-0", "owner": "o", "round": 3, "traceparent": ""}
 _TREE = TokenTree([4, 5], [-1, 0], [-0.5, -1.5], [False, True])
 _DRAWS = [Draws([4], [5, 6], [0.0, -1.25], [6])]
-_SETUP = Setup(2, Sampling(300, logit_bias=((3, -1.5),)))
+_SETUP = RequestSetup(2, Sampling(300, logit_bias=((3, -1.5),)))
 _MESSAGES = messages.encode(
     [
         messages.VerifyJob(**_HEADER, base=0, tokens=[7], setup=_SETUP, tree=_TREE, draws=_DRAWS),

@@ -9,7 +9,7 @@ from itertools import pairwise
 from random import Random
 
 from chaos.stage import KEYS, Stage, staged
-from common.registry import Role
+from specfleet_common.protocol.member import Role
 
 _STREAM = {"prompt": "red", "ignore_eos": True}
 # Enough that some were generated after the fault, whatever was on its way then.

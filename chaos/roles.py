@@ -8,14 +8,14 @@ from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
 
-from common.errors import FatalError
-from common.registry import Role
-from common.settings import load_settings
-from orchestrator import lua
-from specfleet import roles, signals
+from specfleet.local import roles, signals
+from specfleet_common.errors import FatalError
+from specfleet_common.protocol.member import Role
+from specfleet_common.settings import load_settings
+from specfleet_orchestrator.queue import lua
 
 SLOW_IMPORTS = ["tests.support.models", "transformers.models.llama.modeling_llama"]
-SLOW_IMPORTS += ["workers.service", "orchestrator.service", __name__]
+SLOW_IMPORTS += ["specfleet_workers.service", "specfleet_orchestrator.service", __name__]
 _OWNER_CHECK = "if not (is_owner or is_trimmed) then return {NOT_OWNER} end"
 
 

@@ -22,7 +22,7 @@ _SLACK_BYTES = 8 * 2**20
 
 
 @dataclass(frozen=True)
-class Holdings:
+class ActiveRequests:
     keys: dict[str, int]  # each with its number of items
     free_kv: dict[str, int]
     memory: dict[str, int]
@@ -81,7 +81,7 @@ def _serve(stage: Stage, rng: random.Random, numbers: range) -> Counter[str]:
     return outcomes
 
 
-def _measure(stage: Stage) -> Holdings:
+def _measure(stage: Stage) -> ActiveRequests:
     redis = stage.redis
     stage.wait_until(lambda: not redis.keys(KEYS.results("*")), "results to expire")
     stage.wait_until(lambda: not redis.xlen(KEYS.cancel), "cancels to be dropped")
@@ -89,7 +89,7 @@ def _measure(stage: Stage) -> Holdings:
     inboxes = redis.keys(KEYS.inbox("*"))
     stage.wait_until(lambda: not any(map(redis.xlen, inboxes)), "read messages to be deleted")
     sizes = {"stream": redis.xlen, "hash": redis.hlen, "set": redis.scard}
-    return Holdings(
+    return ActiveRequests(
         {key: sizes.get(redis.type(key), lambda _: 1)(key) for key in redis.keys("*")},
         {m["role"]: m["free_kv_tokens"] for m in stage.members() if m["role"] != "orchestrator"},
         _memory(stage),

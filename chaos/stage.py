@@ -21,10 +21,10 @@ from redis.retry import Retry
 
 from chaos import roles
 from chaos.proxy import Proxy
-from common.keys import Keys
-from common.registry import Role
-from specfleet.children import Child, stop_children
-from specfleet.private_redis import find_server
+from specfleet.local.children import Child, stop_children
+from specfleet.local.private_redis import find_server
+from specfleet_common.protocol.keys import Keys
+from specfleet_common.protocol.member import Role
 
 KEYS = Keys("specfleet")
 PATIENCE_S = 120
@@ -71,7 +71,7 @@ class Stage:
         self._flags = _TINY | {f"{r}.model_name": str(folder / r) for r in ("target", "draft")}
         self._flags |= {"redis_url": f"redis://127.0.0.1:{self.proxy.port}", **flags}
         self._server = Child(
-            "redis", ["specfleet.private_redis", str(port), str(folder)], os.environ
+            "redis", ["specfleet.local.private_redis", str(port), str(folder)], os.environ
         )
 
     def start(self, cast: Mapping[Role, int]) -> None:

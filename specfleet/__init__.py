@@ -19,13 +19,7 @@ else:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module 'specfleet' has no attribute {name!r}")
-        try:
-            return getattr(import_module("specfleet.client"), name)
-        except ImportError as error:
-            if not (error.name or "").startswith("common."):
-                raise
-            own = import_module("common").__file__ or "a folder"
-            raise ImportError(f"{own} hides specfleet's package `common`; rename it") from error
+        return getattr(import_module("specfleet.client"), name)
 
     def __dir__() -> list[str]:
         return __all__

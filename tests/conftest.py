@@ -12,8 +12,8 @@ from hypothesis import HealthCheck, settings
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
 
-from specfleet.children import Child, stop_children
-from specfleet.private_redis import find_server
+from specfleet.local.children import Child, stop_children
+from specfleet.local.private_redis import find_server
 from tests.support import models
 from tests.support.fleet import wait_until
 
@@ -65,7 +65,7 @@ def private_redis(environment):
         with socket.socket() as client:
             return client.connect_ex(("127.0.0.1", port)) == 0
 
-    child = Child("redis", ["specfleet.private_redis", str(port)], environment)
+    child = Child("redis", ["specfleet.local.private_redis", str(port)], environment)
     try:
         wait_until(listens)
         yield f"redis://127.0.0.1:{port}"

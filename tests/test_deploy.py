@@ -11,8 +11,8 @@ import kubernetes_validate
 import pytest
 import yaml
 
-from common.keys import Keys
-from common.settings import load_settings, unknown_variables
+from specfleet_common.protocol.keys import Keys
+from specfleet_common.settings import load_settings, unknown_variables
 
 ROOT = Path(__file__).parents[1]
 KUBERNETES = ROOT / "deploy/kubernetes"

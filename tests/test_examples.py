@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 from opentelemetry.trace import NoOpTracer
 
-from common.settings import TargetSettings, load_settings
 from specfleet.gateway.server import listen, serve
+from specfleet_common.settings import TargetSettings, load_settings
 from tests.support import models
 from tests.support.fleet import Fleet, Running, wait_until
 

@@ -5,8 +5,8 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 
-from common.errors import FatalError
 from specfleet.batch.lines import Line, OpenAILine
+from specfleet_common.errors import FatalError
 
 _TABLE = """
 CREATE TABLE lines (number INTEGER PRIMARY KEY, digest TEXT UNIQUE, is_openai INT, content TEXT);

@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain
 
-from common.errors import FatalError, RequestError
 from specfleet.batch.book import Book
 from specfleet.batch.lines import Line
 from specfleet.batch.output import Output
 from specfleet.batch.records import Record
+from specfleet_common.errors import FatalError, RequestError
 
 
 class Earlier:

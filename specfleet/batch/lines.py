@@ -8,15 +8,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from common.errors import FatalError, RequestError, quote
-from common.request import digest_of
 from specfleet.batch.records import OPENAI_ID, Record
-from specfleet.call import error_event
+from specfleet.client.delivered import Event
+from specfleet.client.remote_request import error_event
+from specfleet.client.session import check
+from specfleet.console.inputs import read_json_lines
 from specfleet.gateway.answers import Answer, error_answer
-from specfleet.gateway.translate import Call, read_call
-from specfleet.inputs import read_json_lines
-from specfleet.protocol import check
-from specfleet.replay import Event
+from specfleet.gateway.translate import HttpCall, read_call
+from specfleet_common.errors import FatalError, RequestError, quote
+from specfleet_common.protocol.request import digest_of
 
 _OPENAI_FIELDS = {"custom_id", "method", "url", "body"}
 
@@ -92,7 +92,7 @@ class OpenAILine(Line):
         return self._response(status, body, {"code": body["error"]["code"], "message": message})
 
     @cached_property
-    def _call(self) -> Call:
+    def _call(self) -> HttpCall:
         return read_call(self.value.get("url"), self.value.get("body"))
 
     def _read(self) -> list[dict[str, Any]]:

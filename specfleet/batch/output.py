@@ -9,10 +9,10 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from common.errors import FatalError
 from specfleet.batch.records import OPENINGS, Record
 from specfleet.batch.shelf import Shelf
-from specfleet.inputs import is_json
+from specfleet.console.inputs import is_json
+from specfleet_common.errors import FatalError
 
 _MAX_LINE_BYTES = 2**28  # so that a model's weights, named by mistake, are not read whole
 

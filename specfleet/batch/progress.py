@@ -10,7 +10,7 @@ import structlog
 from tqdm import tqdm
 
 from specfleet.batch.records import Record
-from specfleet.terminal import printable
+from specfleet.console.terminal import printable
 
 _MAX_ERRORS_SHOWN = 5
 

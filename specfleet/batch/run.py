@@ -10,20 +10,21 @@ from typing import Any
 
 from redis.exceptions import RedisError
 
-from common.errors import FatalError, RequestError
-from common.registry import Registry, is_ready
-from common.settings import Settings
-from common.streams import connect
 from specfleet.batch.book import Book
 from specfleet.batch.earlier import Earlier
 from specfleet.batch.lines import Line
 from specfleet.batch.output import Output
 from specfleet.batch.progress import Progress
 from specfleet.batch.records import Record
-from specfleet.call import Call
-from specfleet.launcher import local_fleet
-from specfleet.protocol import Session
-from specfleet.replay import Event
+from specfleet.client.delivered import Event
+from specfleet.client.remote_request import RemoteRequest
+from specfleet.client.session import Session
+from specfleet.local.launcher import local_fleet
+from specfleet_common.errors import FatalError, RequestError
+from specfleet_common.protocol.member import is_ready
+from specfleet_common.redis.connection import connect
+from specfleet_common.redis.registry import Registry
+from specfleet_common.settings import Settings
 
 _RETRY_DELAYS_S = (0.0, 2.0)
 _PAUSE_S = 0.1  # nobody watches these tokens come
@@ -138,7 +139,7 @@ class Batch:
             await call.forget()
         self._lines_out.release()
 
-    async def _ask(self, request: dict[str, Any], request_id: str) -> tuple[Call, Event]:
+    async def _ask(self, request: dict[str, Any], request_id: str) -> tuple[RemoteRequest, Event]:
         """The first id is that of the run before a kill, whose work the fleet may have or hold."""
         delays_s = iter(_RETRY_DELAYS_S)
         async with self._requests_out:

@@ -5,8 +5,8 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from common.errors import FatalError
 from specfleet.batch.records import Record
+from specfleet_common.errors import FatalError
 
 # One process has it, so the log needs no shared memory, and works on a network disk too.
 _SET_UP = """

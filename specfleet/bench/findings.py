@@ -2,9 +2,9 @@
 
 from collections import Counter
 
-from common.errors import quote
 from specfleet.bench.record import Record
 from specfleet.bench.summary import Summary, answers
+from specfleet_common.errors import quote
 
 
 def problems(record: Record, summary: Summary) -> list[str]:

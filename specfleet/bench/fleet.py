@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from specfleet.bench.contender import AnswerError
 from specfleet.bench.record import Sample
 from specfleet.bench.workload import Body
-from specfleet.protocol import Session
+from specfleet.client.session import Session
 
 
 @dataclass(frozen=True)

@@ -7,19 +7,21 @@ from typing import Any
 
 from redis.exceptions import ResponseError
 
-from common.errors import FatalError
-from common.registry import Member, Registry, is_ready
-from common.settings import Settings
-from common.streams import Streams, connect
 from specfleet.bench.contender import Contender
 from specfleet.bench.fleet import FleetContender
 from specfleet.bench.machine import listener_of, resident_bytes
 from specfleet.bench.peer import local_port, open_peer
 from specfleet.bench.plan import FleetMode, Plan
 from specfleet.bench.stock import Stock, start_stock
-from specfleet.launcher import LocalFleet, local_fleet
-from specfleet.private_redis import find_server
-from specfleet.protocol import Session
+from specfleet.client.session import Session
+from specfleet.local.launcher import LocalFleet, local_fleet
+from specfleet.local.private_redis import find_server
+from specfleet_common.errors import FatalError
+from specfleet_common.protocol.member import Member, is_ready
+from specfleet_common.redis.connection import connect
+from specfleet_common.redis.registry import Registry
+from specfleet_common.redis.streams import Streams
+from specfleet_common.settings import Settings
 
 _PATIENCE_S = 10
 _MEMBER_FIELDS = {

@@ -9,11 +9,11 @@ from typing import Any
 
 import structlog
 
-from common.errors import FatalError, quote
 from specfleet.bench.contender import AnswerError, Contender
 from specfleet.bench.plan import Plan
 from specfleet.bench.record import PrefixTrial, Record, Sample, Turn
 from specfleet.bench.workload import Body
+from specfleet_common.errors import FatalError, quote
 
 _MAX_FAILED_TURNS = 3
 _PREFIX_TRIALS = 3

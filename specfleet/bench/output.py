@@ -6,13 +6,13 @@ from pathlib import Path
 
 import structlog
 
-from common.errors import FatalError, quote
 from specfleet.bench.findings import cautions, problems
 from specfleet.bench.plot import write_plot
 from specfleet.bench.record import Record
 from specfleet.bench.summary import summarise
 from specfleet.bench.tables import print_report
-from specfleet.plotting import check_plot
+from specfleet.console.plotting import check_plot
+from specfleet_common.errors import FatalError, quote
 
 log = structlog.get_logger()
 

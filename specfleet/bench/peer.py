@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from common.errors import FatalError, first_line
-from common.streams import without_secrets
 from specfleet.bench.contender import AnswerError
 from specfleet.bench.plan import FLEET_FIELDS, PeerSpec
 from specfleet.bench.record import Sample
 from specfleet.bench.workload import Body
+from specfleet_common.errors import FatalError, first_line
+from specfleet_common.redis.connection import without_secrets
 
 _CONNECT_S = 10
 _SHOWN = 300  # characters of a server's complaint

@@ -7,9 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
-from common.errors import FatalError, did_you_mean, quote
 from specfleet.bench.workload import Body, Workload
-from specfleet.inputs import parse_json
+from specfleet.console.inputs import parse_json
+from specfleet_common.errors import FatalError, did_you_mean, quote
 
 MAX_CONCURRENCY = 1024
 _NAME = re.compile(r"([A-Za-z0-9][A-Za-z0-9_.+-]{0,39})=(.*)", re.DOTALL)

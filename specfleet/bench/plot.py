@@ -4,11 +4,11 @@ import math
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from common.errors import FatalError
 from specfleet.bench.record import Record
 from specfleet.bench.summary import Row, summarise
-from specfleet.plotting import save_figure
-from specfleet.terminal import printable
+from specfleet.console.plotting import save_figure
+from specfleet.console.terminal import printable
+from specfleet_common.errors import FatalError
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

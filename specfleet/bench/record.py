@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from common.errors import FatalError, cause, field_path
-from specfleet.inputs import parse_json, read_text
+from specfleet.console.inputs import parse_json, read_text
+from specfleet_common.errors import FatalError, cause, field_path
 
 Kind = Literal["fleet", "transformers", "peer"]
 

@@ -2,12 +2,12 @@
 
 from collections.abc import Callable
 
-from common.settings import Settings
 from specfleet.bench.lineup import open_lineup
 from specfleet.bench.machine import describe_machine
 from specfleet.bench.measure import Measuring
 from specfleet.bench.plan import Plan
 from specfleet.bench.record import Entrant, Record
+from specfleet_common.settings import Settings
 
 
 def new_record(plan: Plan, baseline: str) -> Record:

@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from common.errors import FatalError
 from specfleet.bench.contender import AnswerError
 from specfleet.bench.record import Sample
 from specfleet.bench.workload import Body
+from specfleet_common.errors import FatalError
 
 _MAX_LINE_BYTES = 2**26
 

@@ -9,12 +9,12 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
-from common.errors import first_line
-from common.model_card import explain_failure, load_card
-from common.request import validate_request
-from common.settings import DraftSettings, TargetSettings, WorkerSettings
-from orchestrator.prompt import PromptEncoder
 from specfleet.bench.record import Sample
+from specfleet_common.errors import first_line
+from specfleet_common.model.card import explain_failure, load_card
+from specfleet_common.protocol.request import validate_request
+from specfleet_common.settings import DraftSettings, TargetSettings, WorkerSettings
+from specfleet_orchestrator.prompt.encoder import PromptEncoder
 
 _LOOKUP_TOKENS = 10  # what transformers' documentation suggests
 

@@ -8,7 +8,7 @@ from rich.table import Table
 from specfleet.bench.findings import cautions, problems
 from specfleet.bench.record import Record
 from specfleet.bench.summary import Figure, Row, Summary
-from specfleet.terminal import plain_console, plain_table, printable
+from specfleet.console.terminal import plain_console, plain_table, printable
 
 Columns = dict[str, Callable[[Row], str]]
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from common.entry import read_entry
-from common.errors import FatalError, RequestError
 from specfleet.bench.record import Case
-from specfleet.inputs import parse_json, read_text
+from specfleet.console.inputs import parse_json, read_text
+from specfleet_common.errors import FatalError, RequestError
+from specfleet_common.protocol.entry import read_entry
 
 Body = dict[str, Any]
 

@@ -10,14 +10,14 @@ from typing import Any, Self, Unpack
 
 from redis.exceptions import RedisError
 
-from common.errors import FatalError, RequestError
-from common.settings import LOCAL_REDIS_URL, Settings, load_settings
-from common.streams import connect, without_secrets
-from specfleet.call import Call, error_event
 from specfleet.client.fields import Chat, Fields, held_to, make_request
+from specfleet.client.patience import Patience
+from specfleet.client.remote_request import RemoteRequest, error_event
 from specfleet.client.results import FleetError, Model, Piece, Result, from_event, to_model
-from specfleet.patience import Patience
-from specfleet.protocol import Session
+from specfleet.client.session import Session
+from specfleet_common.errors import FatalError, RequestError
+from specfleet_common.redis.connection import connect, without_secrets
+from specfleet_common.settings import LOCAL_REDIS_URL, Settings, load_settings
 
 _POLL_S = 0.2
 
@@ -25,10 +25,10 @@ _POLL_S = 0.2
 class AsyncStream:
     """An answer's pieces. The request is sent on entering it, or at the first read."""
 
-    def __init__(self, request_id: str, start: Callable[[], Awaitable[Call]]) -> None:
+    def __init__(self, request_id: str, start: Callable[[], Awaitable[RemoteRequest]]) -> None:
         self.id = request_id
         self._start = start
-        self._call: Call | None = None
+        self._call: RemoteRequest | None = None
         self._is_closed = False
         self._facts: dict[str, Any] = {"id": request_id}  # of the first and the last event
 
@@ -70,7 +70,7 @@ class AsyncStream:
             raise RuntimeError("the client was closed before the stream's end; use resume(id)")
         raise StopAsyncIteration
 
-    async def _open(self) -> Call:
+    async def _open(self) -> RemoteRequest:
         if self._call is None:
             self._loop = asyncio.get_running_loop()
             self._call = await self._start()
@@ -121,7 +121,7 @@ class AsyncClient:
     def resume(self, id: str) -> AsyncStream:
         """A request that is queued, running or still kept, from its first piece."""
 
-        async def start() -> Call:
+        async def start() -> RemoteRequest:
             return (await self._session()).resume(id)
 
         return AsyncStream(id, start)
@@ -141,7 +141,7 @@ class AsyncClient:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _send(self, request: dict[str, Any], *, keep: bool) -> Call:
+    async def _send(self, request: dict[str, Any], *, keep: bool) -> RemoteRequest:
         session, deadline = await self._session(), time.monotonic() + self._patience_s
         with _as_fleet_errors():
             # With a wrong namespace, the request would wait in silence for ever.

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from common.errors import cause, field_path
+from specfleet_common.errors import cause, field_path
 
 Model = TypeVar("Model", bound=BaseModel)
 

@@ -5,9 +5,9 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from common.errors import RequestError
 from specfleet.gateway.bodies import ChatBody, CompletionBody
-from specfleet.gateway.translate import Call, Json
+from specfleet.gateway.translate import HttpCall, Json
+from specfleet_common.errors import RequestError
 
 Event = Mapping[str, Any]
 
@@ -24,7 +24,7 @@ _FIELD = re.compile(r"[\w.\[\]]+(?=: )")
 
 
 class Answer:
-    def __init__(self, call: Call, id: str, model: str, fingerprint: str | None = None) -> None:
+    def __init__(self, call: HttpCall, id: str, model: str, fingerprint: str | None = None) -> None:
         self._call, self._is_chat = call, isinstance(call.body, ChatBody)
         self._head = {
             "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{id}",

@@ -11,15 +11,15 @@ from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 from starlette.responses import JSONResponse, Response
 
-from common.entry import MAX_ENTRY_BYTES
-from common.errors import RequestError, first_line, quote
 from specfleet import __version__
+from specfleet.client.session import Session
 from specfleet.gateway.answers import error_body
 from specfleet.gateway.openapi import describe_body
 from specfleet.gateway.relay import check_ready, read_fleet
-from specfleet.gateway.reply import Reply, error_response
-from specfleet.gateway.translate import CHAT, COMPLETIONS, Call, Json, read_call
-from specfleet.protocol import Session
+from specfleet.gateway.reply import CallResponse, error_response
+from specfleet.gateway.translate import CHAT, COMPLETIONS, HttpCall, Json, read_call
+from specfleet_common.errors import RequestError, first_line, quote
+from specfleet_common.protocol.entry import MAX_ENTRY_BYTES
 
 # A larger body is checked in a thread, so that open streams do not stall meanwhile.
 _SMALL_BODY_BYTES = 2**14
@@ -42,7 +42,7 @@ def create_app(session: Session, api_key: str | None, closing: asyncio.Event) ->
         is_small = len(data) <= _SMALL_BODY_BYTES
         call = _parse(path, data) if is_small else await asyncio.to_thread(_parse, path, data)
         await check_ready(session)
-        return Reply(session, call, request.state.traceparent, closing)
+        return CallResponse(session, call, request.state.traceparent, closing)
 
     async def served_model() -> Json:
         fleet = await read_fleet(session)
@@ -96,7 +96,7 @@ async def _read_body(request: Request) -> bytes:
     return bytes(data)
 
 
-def _parse(path: str, data: bytes) -> Call:
+def _parse(path: str, data: bytes) -> HttpCall:
     try:
         body = json.loads(data)
     except (ValueError, RecursionError) as error:

@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
-from common.errors import first_line, quote
-from common.strict import Strict
+from specfleet_common.errors import first_line, quote
+from specfleet_common.validation import Strict
 
 MAX_CHOICES = 128
 

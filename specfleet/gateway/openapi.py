@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import create_model
 
-from common.request import Request
 from specfleet.gateway.translate import BODIES, Json, own_fields
+from specfleet_common.protocol.request import Request
 
 
 def describe_body(path: str) -> Json:

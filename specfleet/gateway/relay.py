@@ -7,11 +7,12 @@ from typing import Self
 
 from redis.exceptions import RedisError
 
-from common.errors import RequestError, first_line
-from common.registry import Registry, is_ready
-from specfleet.call import Call, error_event
+from specfleet.client.remote_request import RemoteRequest, error_event
+from specfleet.client.session import Session
 from specfleet.gateway.translate import Json
-from specfleet.protocol import Session
+from specfleet_common.errors import RequestError, first_line
+from specfleet_common.protocol.member import is_ready
+from specfleet_common.redis.registry import Registry
 
 # A call outlasts a restart of Redis or of any role, but not a fleet that stays away.
 PATIENCE_S = 60.0
@@ -50,7 +51,7 @@ class Relay:
         self._session = session
         # Bounded, so that what a slow reader has not taken stays in Redis.
         self._events: asyncio.Queue[tuple[int, Json | Exception]] = asyncio.Queue(size)
-        self._readers: list[tuple[Call, asyncio.Task[None]]] = []
+        self._readers: list[tuple[RemoteRequest, asyncio.Task[None]]] = []
         self._watcher = asyncio.create_task(self._fail_on(closing))
 
     def __enter__(self) -> Self:
@@ -101,7 +102,7 @@ class Relay:
         await closing.wait()
         await self._events.put((0, RequestError("unavailable", "the gateway is stopping")))
 
-    async def _read(self, index: int, call: Call) -> None:
+    async def _read(self, index: int, call: RemoteRequest) -> None:
         try:
             async for event in call:
                 await self._events.put((index, event))

@@ -8,11 +8,11 @@ from collections.abc import AsyncIterator
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from common.errors import RequestError
+from specfleet.client.session import Session
 from specfleet.gateway.answers import Answer, error_answer
 from specfleet.gateway.relay import Relay
-from specfleet.gateway.translate import Call, Json
-from specfleet.protocol import Session
+from specfleet.gateway.translate import HttpCall, Json
+from specfleet_common.errors import RequestError
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -26,11 +26,11 @@ def error_response(error: RequestError) -> Response:
     return JSONResponse(body, status, {"retry-after": "1"} if error.retryable else None)
 
 
-class Reply(Response):
+class CallResponse(Response):
     """Chooses its status only when the fleet has started every request, or refused one."""
 
     def __init__(
-        self, session: Session, call: Call, traceparent: str | None, closing: asyncio.Event
+        self, session: Session, call: HttpCall, traceparent: str | None, closing: asyncio.Event
     ) -> None:
         super().__init__()
         self._session, self._call, self._traceparent = session, call, traceparent

@@ -11,13 +11,13 @@ import structlog
 import uvicorn
 from opentelemetry.trace import Tracer
 
-from common.errors import FatalError
-from common.settings import Settings
-from common.streams import connect
+from specfleet.client.session import Session
 from specfleet.gateway.app import create_app
+from specfleet.gateway.observer import Observed
 from specfleet.gateway.relay import PATIENCE_S
-from specfleet.gateway_observer import Observed
-from specfleet.protocol import Session
+from specfleet_common.errors import FatalError
+from specfleet_common.redis.connection import connect
+from specfleet_common.settings import Settings
 
 _BACKLOG = 2048
 # Longer than clients keep an idle connection, or one would now and then reuse what we just closed.

@@ -4,11 +4,11 @@ import json
 from dataclasses import dataclass
 from typing import Any
 
-from common.entry import read_entry
-from common.errors import RequestError, did_you_mean, quote
-from common.request import Request
-from common.strict import validate
 from specfleet.gateway.bodies import HARMLESS, NEUTRAL, REPLACED, Body, ChatBody, CompletionBody
+from specfleet_common.errors import RequestError, did_you_mean, quote
+from specfleet_common.protocol.entry import read_entry
+from specfleet_common.protocol.request import Request
+from specfleet_common.validation import validate
 
 Json = dict[str, Any]
 
@@ -23,7 +23,7 @@ MAX_CALL_BYTES = 64 * 2**20
 
 
 @dataclass(frozen=True)
-class Call:
+class HttpCall:
     body: Body
     requests: list[Json]  # in the order of the choices
     renamed: dict[str, str]  # from a field of ours to the one in which the caller gave it
@@ -39,7 +39,7 @@ def own_fields(path: str) -> set[str]:
     return Request.model_fields.keys() - absent - BODIES[path].model_fields.keys()
 
 
-def read_call(path: object, data: object) -> Call:
+def read_call(path: object, data: object) -> HttpCall:
     """Makes every check that needs no model."""
     if not isinstance(path, str) or path not in BODIES:
         raise _invalid("url", f"should be {' or '.join(BODIES)}, got {quote(path)}")
@@ -66,7 +66,9 @@ def read_call(path: object, data: object) -> Call:
     for request in prompts:
         if isinstance(refusal := _check(request), RequestError):
             raise _reword(refusal, renamed)
-    return Call(body, [_choice(one, index) for one in prompts for index in range(body.n)], renamed)
+    return HttpCall(
+        body, [_choice(one, index) for one in prompts for index in range(body.n)], renamed
+    )
 
 
 def _sort_fields(path: str, data: Json) -> tuple[Json, Json]:

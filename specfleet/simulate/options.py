@@ -4,10 +4,10 @@ import re
 from dataclasses import dataclass
 from typing import Literal, get_args
 
-from common.errors import FatalError, quote
-from common.tree import MAX_NODES
 from specfleet.simulate.costs import Costs
 from specfleet.simulate.shape import MAX_DEPTH, MAX_WIDTH, Shape, fit_acceptance
+from specfleet_common.errors import FatalError, quote
+from specfleet_common.settings import MAX_TREE_NODES
 
 Rule = Literal["match", "rejection"]
 
@@ -59,7 +59,7 @@ def read_shape(depth: float | None, nodes: float | None, branching: str | None) 
         raise FatalError("--nodes needs the --depth that was measured with it")
     depth = DEPTH if depth is None else depth
     _within("--depth", depth, _LEAST, MAX_DEPTH)
-    _within("--nodes", nodes, depth, MAX_NODES)
+    _within("--nodes", nodes, depth, MAX_TREE_NODES)
     return Shape.chain(depth, nodes)
 
 
@@ -112,8 +112,10 @@ def _read_branching(text: str) -> Shape:
             f"like 3,2,1, got {quote(text)}"
         )
     shape = Shape.tree(tuple(map(int, levels)))
-    if shape.nodes > MAX_NODES:
-        raise FatalError(f"--branching gives {shape.nodes} nodes, and a tree holds {MAX_NODES}")
+    if shape.nodes > MAX_TREE_NODES:
+        raise FatalError(
+            f"--branching gives {shape.nodes} nodes, and a tree holds {MAX_TREE_NODES}"
+        )
     return shape
 
 

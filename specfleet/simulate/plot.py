@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from specfleet.plotting import save_figure
+from specfleet.console.plotting import save_figure
 from specfleet.simulate.results import Exactness, Prediction, Report
 
 if TYPE_CHECKING:

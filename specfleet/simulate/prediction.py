@@ -5,13 +5,13 @@ import math
 import torch
 from torch import Tensor
 
-from common.tree import MAX_NODES
 from specfleet.simulate.costs import Costs
 from specfleet.simulate.options import Rule
 from specfleet.simulate.pair import tuned
 from specfleet.simulate.results import Prediction
 from specfleet.simulate.rounds import Start, run_rounds
 from specfleet.simulate.shape import Shape, chain_tokens
+from specfleet_common.settings import MAX_TREE_NODES
 
 
 def sweep_shapes(given: Shape, max_depth: int) -> list[Shape]:
@@ -20,7 +20,7 @@ def sweep_shapes(given: Shape, max_depth: int) -> list[Shape]:
     nodes_per_level = given.nodes / given.depth if given.is_chain else 1
     chains = [Shape.chain(depth, depth * nodes_per_level) for depth in range(1, max_depth + 1)]
     cuts = [Shape.tree(given.widths[:depth]) for depth in range(1, len(given.widths) + 1)]
-    others = [chain for chain in chains if chain.nodes <= MAX_NODES]
+    others = [chain for chain in chains if chain.nodes <= MAX_TREE_NODES]
     others += [cut for cut in cuts if not cut.is_chain]
     shapes = [given, *(shape for shape in others if shape.name != given.name)]
     return sorted(shapes, key=lambda shape: (not shape.is_chain, shape.depth))

@@ -5,13 +5,13 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from common.sampling import Draws, Sampling
-from common.tree import ROOT, TokenTree
 from specfleet.simulate.options import Rule
 from specfleet.simulate.pair import Pair
-from workers import rejection
-from workers.sampling import Rows, score
-from workers.verification import Claim, verify
+from specfleet_common.drafting.tree import ROOT, TokenTree
+from specfleet_common.sampling import Draws, Sampling
+from specfleet_workers.sampling import rejection
+from specfleet_workers.sampling.logits import Rows, score
+from specfleet_workers.sampling.verification import Claim, verify
 
 # Drafting this many rounds at once leaves `verify` as the main cost, in bounded memory.
 _BATCH = 128
@@ -45,7 +45,7 @@ def run_rounds(
         for draft in drafts:
             tree, nodes = draft.tree, range(ROOT, len(draft.tree))
             # With no penalties, only the context's length is read.
-            rows = Rows(range(draft.start.position), 0, [tree.spell(node) for node in nodes])
+            rows = Rows(range(draft.start.position), 0, [tree.path_tokens(node) for node in nodes])
             logits = target_logits[[draft.token(node) for node in nodes]]
             verdict = verify([Claim(tree, rows, sampling, draft.draws)], logits)[0].get()
             yield [*(tree.tokens[node] for node in verdict.path), verdict.bonus]
@@ -56,7 +56,7 @@ def _grow(drafts: list[_Draft], widths: Sequence[int], table: Tensor, sampling: 
     for level, width in enumerate(widths):
         logits = table[[draft.token(node) for draft, node in leaves]]
         if sampling.rejects:
-            rows = Rows((), 0, [draft.tree.spell(node) for draft, node in leaves])
+            rows = Rows((), 0, [draft.tree.path_tokens(node) for draft, node in leaves])
             salt = f"{drafts[0].start.position} {level}"
             draws = rejection.draw(logits, rows, sampling, width, salt).get()
             for (draft, _), own in zip(leaves, draws, strict=True):

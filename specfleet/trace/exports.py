@@ -7,8 +7,8 @@ from typing import TextIO
 
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
 
-from common.monitoring import SECONDS
-from common.span_file import SpanRecord
+from specfleet_common.telemetry.monitoring import SECONDS
+from specfleet_common.telemetry.span_file import SpanRecord
 
 _COLUMNS = ("trace_id", "span_id", "parent_id", "service", "name", "start_ns", "duration_ms")
 

@@ -7,8 +7,8 @@ from pathlib import Path
 import structlog
 from pydantic import ValidationError
 
-from common.errors import FatalError, did_you_mean, quote
-from common.span_file import SpanRecord
+from specfleet_common.errors import FatalError, did_you_mean, quote
+from specfleet_common.telemetry.span_file import SpanRecord
 
 REQUEST_ID = "specfleet.request"
 

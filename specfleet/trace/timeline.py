@@ -7,9 +7,9 @@ from datetime import datetime
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from common.span_file import SpanRecord
-from specfleet.terminal import plain_table, printable
+from specfleet.console.terminal import plain_table, printable
 from specfleet.trace.reading import REQUEST_ID
+from specfleet_common.telemetry.span_file import SpanRecord
 
 _COLOURS = {"gateway": "magenta", "orchestrator": "cyan", "draft": "green", "target": "yellow"}
 _NOTED = ("nodes", "accepted", "forced", "rows", "passes", "batch_size")

@@ -4,10 +4,10 @@ from pathlib import Path
 
 import pytest
 
-from common.errors import FatalError
-from common.settings import load_settings, setting_paths, unknown_variables
 from specfleet.cli import app
-from specfleet.flags import SHARED, UP
+from specfleet.cli.flags import SHARED, UP
+from specfleet_common.errors import FatalError
+from specfleet_common.settings import load_settings, setting_paths, unknown_variables
 from tests.support.command import invoke
 
 FILE = (

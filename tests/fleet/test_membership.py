@@ -2,10 +2,10 @@
 
 import pytest
 
-from common.errors import DrafterRefusedError, FatalError
+from specfleet_common.errors import DrafterRefusedError, FatalError
+from specfleet_workers.engine.engine import Engine
 from tests.support import models
 from tests.support.fleet import Fleet, wait_until
-from workers.engine.engine import Engine
 
 PROMPT = list(range(20, 29))
 NO_LOOKUP = {"orchestrator.lookup": False}
@@ -140,7 +140,7 @@ def test_a_frozen_drafter_costs_only_its_trees(any_redis, tiny):
 
 
 def test_a_job_that_redis_lost_is_sent_again(any_redis, tiny, monkeypatch):
-    monkeypatch.setattr("orchestrator.verifying.RESEND_S", 0.3)
+    monkeypatch.setattr("specfleet_orchestrator.rounds.verifying.RESEND_S", 0.3)
     with Fleet(any_redis, tiny) as fleet:
         fleet.start()
         (name,) = [member["name"] for member in fleet.members() if member["role"] == "target"]

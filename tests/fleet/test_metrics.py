@@ -10,13 +10,13 @@ from opentelemetry.trace import NoOpTracer
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
-from common import monitoring
-from common.errors import FatalError
-from common.monitoring import Monitor, membership
-from common.settings import load_settings
-from common.tree import ROOT, TokenTree
-from orchestrator.metrics import Metrics
-from specfleet.gateway_observer import Observed
+from specfleet.gateway.observer import Observed
+from specfleet_common.drafting.tree import ROOT, TokenTree
+from specfleet_common.errors import FatalError
+from specfleet_common.settings import load_settings
+from specfleet_common.telemetry import monitoring
+from specfleet_common.telemetry.monitoring import Monitor, membership
+from specfleet_orchestrator.telemetry.metrics import Metrics
 from tests.support.command import invoke
 from tests.support.fleet import Fleet, wait_until
 

@@ -9,9 +9,9 @@ import pytest
 from structlog.testing import capture_logs
 
 from chaos.proxy import Proxy
-from common.errors import FatalError
-from common.streams import without_secrets
-from specfleet.private_redis import find_server
+from specfleet.local.private_redis import find_server
+from specfleet_common.errors import FatalError
+from specfleet_common.redis.connection import without_secrets
 from tests.support.fleet import Fleet, wait_until
 
 pytestmark = pytest.mark.usefixtures("real_redis")

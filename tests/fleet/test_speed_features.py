@@ -5,10 +5,10 @@ import time
 
 import pytest
 
-from orchestrator import drafting
+from specfleet_orchestrator.rounds import drafting
+from specfleet_workers.cost_model import CostModel
 from tests.support import models
 from tests.support.fleet import Fleet, wait_until
-from workers.meter import Meter
 
 PROMPT = list(range(20, 29))
 
@@ -21,10 +21,10 @@ def steady_costs(monkeypatch):
 
     def probe(engine):
         scale = next(scales)
-        return Meter({1: scale, 8: scale, 16: 2 * scale})
+        return CostModel({1: scale, 8: scale, 16: 2 * scale})
 
-    monkeypatch.setattr("workers.service.probe_costs", probe)
-    monkeypatch.setattr(Meter, "record", lambda *_, **__: None)
+    monkeypatch.setattr("specfleet_workers.service.probe_costs", probe)
+    monkeypatch.setattr(CostModel, "record", lambda *_, **__: None)
     return {
         "target.tree_rows": None,
         "orchestrator.lookup": False,
@@ -50,8 +50,8 @@ def test_a_useless_drafter_is_soon_left_alone_and_a_good_one_is_not(
             request = {"prompt_token_ids": PROMPT, "temperature": 0, "ignore_eos": True}
             return fleet.start(draft=draft).generate(**request)["stats"]["target_passes"]
 
-    asked, ask = [], drafting.Drafting.ask
-    monkeypatch.setattr(drafting.Drafting, "ask", lambda *args: asked.append(1) or ask(*args))
+    asked, ask = [], drafting.DraftStep.ask
+    monkeypatch.setattr(drafting.DraftStep, "ask", lambda *args: asked.append(1) or ask(*args))
     bad = num_passes(useless)
     assert 0 < len(asked) < bad / 2
     assert num_passes(tiny) < bad / 4

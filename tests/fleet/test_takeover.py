@@ -6,9 +6,9 @@ from contextlib import ExitStack
 
 import pytest
 
-from orchestrator.exchange import Exchange
-from orchestrator.leases import CONDEMNED, Leases
-from orchestrator.result_log import ResultLog
+from specfleet_orchestrator.queue.leases import CONDEMNED, Leases
+from specfleet_orchestrator.queue.result_log import ResultLog
+from specfleet_orchestrator.routing.exchange import Exchange
 from tests.support.fleet import Fleet, scores, wait_until
 from tests.support.grammars import as_format
 
@@ -68,7 +68,7 @@ def die_at(start, monkeypatch):
         doomed = start()
         wait_until(lambda: len(dead) > num_dead)
         with monkeypatch.context() as patch:
-            patch.setattr("orchestrator.service._HAND_OVER_S", 0)
+            patch.setattr("specfleet_orchestrator.service._HAND_OVER_S", 0)
             doomed.stop()
         rules.clear()
 

@@ -8,9 +8,9 @@ import httpx
 import psutil
 import pytest
 
-from common.settings import load_settings
-from common.telemetry import tracing
-from specfleet.children import Child, stop_children
+from specfleet.local.children import Child, stop_children
+from specfleet_common.settings import load_settings
+from specfleet_common.telemetry.tracing import tracing
 from tests.support.collector import Collector
 from tests.support.fleet import Fleet, wait_until
 

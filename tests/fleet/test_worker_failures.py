@@ -5,10 +5,10 @@ from contextlib import suppress
 
 import pytest
 
+from specfleet_workers.engine.engine import Engine
+from specfleet_workers.scheduler.scheduler import Scheduler
 from tests.support import models
 from tests.support.fleet import Fleet, wait_until
-from workers.engine.engine import Engine
-from workers.scheduler import Scheduler
 
 POISON = 299
 QUICK = {"member_ttl_s": 2, "orchestrator.lookup": False}
@@ -23,7 +23,7 @@ def deaths(monkeypatch):
     """A worker dies at a job of a type in `deaths.roles` whose prompt is POISON twice."""
     step = Scheduler.step
 
-    class Deaths(list):
+    class Quarantine(list):
         roles = ()
 
     def die_at_poison(self):
@@ -34,7 +34,7 @@ def deaths(monkeypatch):
                 raise SystemError("a segmentation fault")
         return is_busy
 
-    seen = Deaths()
+    seen = Quarantine()
     monkeypatch.setattr(Scheduler, "step", die_at_poison)
     return seen
 
@@ -104,7 +104,7 @@ def test_a_long_pass_keeps_its_requests_and_a_stuck_one_loses_them(any_redis, ti
         return run(self, chunks)
 
     monkeypatch.setattr(Engine, "run", hang_once)
-    monkeypatch.setattr("workers.service._STUCK_TTLS", 10**6)
+    monkeypatch.setattr("specfleet_workers.service._STUCK_TTLS", 10**6)
     with Fleet(any_redis, tiny, **QUICK) as fleet:
         request_id = fleet.start().send(**greedy([POISON]))
         fleet.callback(go_on.set)
@@ -113,7 +113,7 @@ def test_a_long_pass_keeps_its_requests_and_a_stuck_one_loses_them(any_redis, ti
         assert [member["role"] for member in fleet.members()].count("target") == 1
         fleet.add_worker("target")
         fleet.callback(go_on.set)
-        monkeypatch.setattr("workers.service._STUCK_TTLS", 1)
+        monkeypatch.setattr("specfleet_workers.service._STUCK_TTLS", 1)
         assert fleet.result(request_id)["token_ids"] == models.stock_greedy(tiny, [POISON], 30)
 
 

@@ -10,7 +10,7 @@ from specfleet.cli import app
 
 def invoke(*arguments):
     """Returns its standard output. The tests' own logging stays in place."""
-    with patch("specfleet.flags.configure_logging"):
+    with patch("specfleet.cli.flags.configure_logging"):
         result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout

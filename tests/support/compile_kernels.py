@@ -11,7 +11,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from workers.engine.tuned import kernel
+from specfleet_workers.engine.backends.cuda import kernel
 
 
 class Compiling:

@@ -14,11 +14,11 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from common.model_card import load_card
-from common.settings import load_settings
-from common.streams import connect
-from orchestrator.service import Orchestrator
-from workers.service import load_worker
+from specfleet_common.model.card import load_card
+from specfleet_common.redis.connection import connect
+from specfleet_common.settings import load_settings
+from specfleet_orchestrator.service import Orchestrator
+from specfleet_workers.service import load_worker
 
 PATIENCE_S = 90
 PLAIN = {"speculation": "off", "jump_forward": "off"}

@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 from opentelemetry.trace import NoOpTracer
 
-from common.settings import load_settings
 from specfleet.gateway.server import listen, serve
+from specfleet_common.settings import load_settings
 from tests.support.fleet import Running
 
 

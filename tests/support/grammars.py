@@ -2,11 +2,11 @@
 
 from hypothesis import strategies as st
 
-from common.grammar.compiler import GrammarCompiler
-from common.grammar.constraint import Constraint, translate
-from common.grammar.state import GrammarSpec
-from orchestrator.planner import Planner
-from orchestrator.spelling import Spelling
+from specfleet_common.grammar.compiler import GrammarCompiler
+from specfleet_common.grammar.constraint import Constraint, translate
+from specfleet_common.grammar.state import GrammarSpec
+from specfleet_orchestrator.output.detokenizer import Detokenizer
+from specfleet_orchestrator.rounds.planner import JumpPlanner
 
 NAMES = st.sampled_from(["name", "population", "orderId", "orderName", "é", "red green", "z"])
 SCHEMAS = st.recursive(
@@ -42,7 +42,7 @@ def allowed(state):
 
 class Grammars:
     def __init__(self, tokenizer):
-        self.tokenizer, self.spell = tokenizer, Spelling(tokenizer)
+        self.tokenizer, self.detokenize = tokenizer, Detokenizer(tokenizer)
         self.eos = tokenizer.eos_token_id
         self.compiler = GrammarCompiler(tokenizer, len(tokenizer), [self.eos])
 
@@ -54,10 +54,10 @@ class Grammars:
         return self.compiler.start(spec)
 
     def planner(self, max_jump_tokens=64):
-        return Planner(self.compiler.tokenizer, self.spell, max_jump_tokens)
+        return JumpPlanner(self.compiler.tokenizer, self.detokenize, max_jump_tokens)
 
     def encode(self, text):
         return self.compiler.tokenizer.tokenize_str(text)
 
     def text(self, tokens):
-        return b"".join(map(self.spell, tokens)).decode()
+        return b"".join(map(self.detokenize, tokens)).decode()

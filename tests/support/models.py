@@ -7,10 +7,10 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
-from common.model_card import load_card
-from common.settings import DraftSettings, TargetSettings
-from workers.engine.loading import load_engine
-from workers.engine.native.library import library
+from specfleet_common.model.card import load_card
+from specfleet_common.settings import DraftSettings, TargetSettings
+from specfleet_workers.engine.backends.native.library import library
+from specfleet_workers.engine.loading import load_engine
 
 CORPUS = ["red green blue", "the quick brown fox jumps over the lazy dog", "user assistant a b"]
 SPECIALS = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]

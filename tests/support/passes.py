@@ -3,10 +3,10 @@
 import torch
 from hypothesis import strategies as st
 
-from common.tree import ROOT, TokenTree
+from specfleet_common.drafting.tree import ROOT, TokenTree
+from specfleet_workers.engine.batch import Chunk
+from specfleet_workers.engine.cache.sequence import Sequence
 from tests.support import models
-from workers.engine.batch import Chunk
-from workers.engine.sequence import Sequence
 
 TOKENS = st.integers(3, 299)
 
@@ -38,7 +38,7 @@ def rounds_equal_transformers(folder, engine, lengths=(19, 3), run=run):
             sequence.tree = TokenTree(tokens, [ROOT, ROOT, 1, 2], [0.0] * 4, [False] * 4)
         for sequence, logits in zip(sequences, run(engine, sequences), strict=True):
             for node, row in zip(range(ROOT, 4), logits, strict=True):
-                assert_stock(folder, row, sequence.tokens + sequence.tree.spell(node))
+                assert_stock(folder, row, sequence.tokens + sequence.tree.path_tokens(node))
             sequence.commit(len(sequence.tokens), [*tokens[1:3], 77])
     for sequence in sequences:
         sequence.evict()

@@ -35,7 +35,7 @@ class Recording(TorchDispatchMode):
 
 
 def capture(forward):
-    from workers.engine.tuned.kernel import Kernel
+    from specfleet_workers.engine.backends.cuda.kernel import Kernel
 
     recording, launch = Recording(), Kernel.__call__
 
@@ -60,7 +60,7 @@ def graphs_on(device):
     Give them the portable kernel: the native one runs outside torch, unseen.
     """
     if device == "cpu":
-        with patch("workers.engine.tuned.choice.capturer", return_value=capture):
+        with patch("specfleet_workers.engine.backends.cuda.choice.capturer", return_value=capture):
             yield
     else:
         yield

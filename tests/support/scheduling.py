@@ -3,21 +3,21 @@
 from dataclasses import replace
 from types import SimpleNamespace
 
-from common.costs import Costs
-from common.drafting.limits import TreeLimits
-from common.grammar.constraint import Constraint, translate
-from common.grammar.state import GrammarSpec
-from common.messages import (
+from specfleet_common.drafting.costs import CostCurve
+from specfleet_common.drafting.limits import TreeLimits
+from specfleet_common.drafting.tree import TokenTree
+from specfleet_common.grammar.constraint import Constraint, translate
+from specfleet_common.grammar.state import GrammarSpec
+from specfleet_common.protocol.messages import (
     DraftJob,
     VerifyJob,
 )
-from common.request_setup import Setup
-from common.sampling import Sampling
-from common.tree import TokenTree
+from specfleet_common.request_setup import RequestSetup
+from specfleet_common.sampling import Sampling
+from specfleet_workers.draft import Drafter
+from specfleet_workers.scheduler.scheduler import Scheduler
+from specfleet_workers.target import Target
 from tests.support import models
-from workers.draft import Drafter
-from workers.scheduler import Scheduler
-from workers.target import Target
 
 
 class Harness:
@@ -35,7 +35,9 @@ class Harness:
             "w",
             self.engine,
             role("w", self.engine),
-            SimpleNamespace(costs=Costs((1, 8, 16), (1.0, 1.0, 2.0)), record=lambda *_, **__: None),
+            SimpleNamespace(
+                costs=CostCurve((1, 8, 16), (1.0, 1.0, 2.0)), record=lambda *_, **__: None
+            ),
             compile_grammar,
             prefill_chunk,
             lambda: self.now,
@@ -54,7 +56,11 @@ def header(request):
 
 
 def context(request, tokens, base):
-    own = {"base": base, "tokens": tokens, "setup": None if base else Setup(1, Sampling(300))}
+    own = {
+        "base": base,
+        "tokens": tokens,
+        "setup": None if base else RequestSetup(1, Sampling(300)),
+    }
     return header(request) | own
 
 
@@ -78,4 +84,6 @@ def speculate(target, drafter, prompt, count):
 
 def constrained(job, regex, **options):
     spec = GrammarSpec(translate(Constraint("regex", "regex", regex)), 300, (models.EOS,))
-    return job.model_copy(update={"setup": Setup(len(job.tokens), Sampling(300), spec, **options)})
+    return job.model_copy(
+        update={"setup": RequestSetup(len(job.tokens), Sampling(300), spec, **options)}
+    )

@@ -4,10 +4,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from common.errors import RequestError
-from common.grammar import compiler as module
-from common.grammar.compiler import GrammarCompiler
-from common.grammar.constraint import Constraint, translate
+from specfleet_common.errors import RequestError
+from specfleet_common.grammar import compiler as module
+from specfleet_common.grammar.compiler import GrammarCompiler
+from specfleet_common.grammar.constraint import Constraint, translate
 from tests.support.models import EOS, SPECIALS, byte_level_tokenizer, word_marker_tokenizer
 
 

@@ -6,9 +6,9 @@ from functools import cache
 
 import pytest
 
-from common.errors import RequestError
-from common.grammar.compiler import GrammarCompiler
-from common.grammar.constraint import MAX_GRAMMAR_BYTES, Constraint, translate
+from specfleet_common.errors import RequestError
+from specfleet_common.grammar.compiler import GrammarCompiler
+from specfleet_common.grammar.constraint import MAX_GRAMMAR_BYTES, Constraint, translate
 from tests.support.models import EOS, byte_level_tokenizer
 
 

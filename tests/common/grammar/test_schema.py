@@ -13,9 +13,9 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from pydantic import BaseModel, Field
 
-from common.errors import RequestError
-from common.grammar.compiler import GrammarCompiler
-from common.grammar.constraint import Constraint, translate
+from specfleet_common.errors import RequestError
+from specfleet_common.grammar.compiler import GrammarCompiler
+from specfleet_common.grammar.constraint import Constraint, translate
 from tests.support.models import EOS, byte_level_tokenizer
 
 DRAFT_4 = {"$schema": "http://json-schema.org/draft-04/schema#"}

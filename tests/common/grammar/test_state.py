@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher
 
-from common.grammar.state import GrammarSpec, GrammarState
-from common.reasoning import Reasoning
+from specfleet_common.grammar.state import GrammarSpec, GrammarState
+from specfleet_common.model.reasoning import Reasoning
 from tests.support import models
 from tests.support.grammars import SCHEMAS, Grammars, allowed
 

@@ -13,14 +13,14 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from common.errors import FatalError
-from common.grammar.constraint import translate
-from common.request import validate_request
 from specfleet.bench import stock_process
-from specfleet.bench.command import bench
 from specfleet.bench.workload import SHIPPED, read_workload
-from specfleet.protocol import Session
-from specfleet.signals import Stopped
+from specfleet.cli.bench import bench
+from specfleet.client.session import Session
+from specfleet.local.signals import Stopped
+from specfleet_common.errors import FatalError
+from specfleet_common.grammar.constraint import translate
+from specfleet_common.protocol.request import validate_request
 from tests.support import models
 from tests.support.fleet import Fleet
 from tests.support.grammars import as_format
@@ -32,7 +32,7 @@ SOMEWHERE = "--peer p=http://127.0.0.1:1/v1"  # refused before anything connects
 
 @pytest.fixture(autouse=True)
 def _keep_the_process_as_it_is(monkeypatch):
-    monkeypatch.setattr("specfleet.flags.configure_logging", lambda settings: None)
+    monkeypatch.setattr("specfleet.cli.flags.configure_logging", lambda settings: None)
     numbers = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     handlers = {number: signal.getsignal(number) for number in numbers}
     yield

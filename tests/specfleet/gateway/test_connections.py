@@ -11,10 +11,10 @@ import httpx
 import openai
 import pytest
 
-from common.errors import FatalError
-from common.streams import MAX_CONNECTIONS
 from specfleet.gateway import relay
 from specfleet.gateway.server import listen
+from specfleet_common.errors import FatalError
+from specfleet_common.redis.streams import MAX_CONNECTIONS
 from tests.support.fleet import PATIENCE_S, Client, wait_until
 from tests.support.gateway import gateway
 

@@ -1,0 +1,191 @@
+"""Decides which properties an object may have, and which schemas apply to each."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from itertools import combinations, islice
+
+from specfleet_common.grammar.schema.logic import (
+    MATCH_STEPS,
+    Logic,
+    size_range,
+    types_of,
+    values_of,
+)
+from specfleet_common.grammar.schema.node import NOTHING, Node, Shape, gather, names, refusal
+from specfleet_common.grammar.schema.pattern import matches, of_length, rewrite
+from specfleet_common.grammar.schema.scalars import (
+    FORMATS,
+    Json,
+    allows,
+    path_of,
+    patterns_of,
+    sizes,
+)
+
+_MAX_SELECTIONS = 32
+_UUID = "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
+
+
+@dataclass(frozen=True)
+class Layout:
+    members: dict[str, Shape]
+    required: list[str]
+    patterns: dict[str, Shape]
+    others: Shape
+    sizes: Json = field(default_factory=dict)
+
+
+def lay_out(shape: Shape, logic: Logic) -> Iterator[Layout]:
+    required = names(shape, "required")
+    listed = list(dict.fromkeys([*_listed(shape), *required]))
+    logic.spend(len(listed) * len(shape), shape[0].path if shape else "#")
+    others = tuple(gather(shape, "additionalProperties") or gather(shape, "unevaluatedProperties"))
+    if gather(shape, "additionalProperties"):
+        others += tuple(n.get("unevaluatedProperties") for n in shape if _sees_no_others(n, shape))
+    patterns = _patterns(shape)
+    is_closed = gather(shape, "closed") and not others
+    if is_closed and size_range(shape, "Properties")[0] <= len(listed):
+        others = (NOTHING,)
+    layout = Layout(
+        {name: _member(shape, name, logic) for name in listed}, required, patterns, others
+    )
+    if gather(shape, "propertyNames"):
+        layout = _named(layout, shape, logic)
+    return _counted(layout, shape)
+
+
+def _listed(shape: Shape) -> list[str]:
+    """The author's names come first, so that a negation or a dependency cannot reorder them."""
+    written = tuple(node for node in shape if node.get("closed"))
+    return names(written + shape, "properties")
+
+
+def _key_pattern(node: Node, pattern: str) -> str:
+    first, *more = rewrite(pattern, node.path, "patternProperties")
+    if more:
+        raise refusal(node.path, "patternProperties", "has a look-ahead, which names cannot use")
+    return first
+
+
+def _matching(node: Node, name: str, logic: Logic) -> list[Node]:
+    found = [node.get("properties")[name]] if name in node.get("properties") else []
+    for pattern, member in node.get("patternProperties", {}).items():
+        logic.spend(MATCH_STEPS, node.path)
+        if matches(_key_pattern(node, pattern), name):
+            found.append(member)
+    return found
+
+
+def _member(shape: Shape, name: str, logic: Logic) -> Shape:
+    found: list[Node] = []
+    for node in shape:
+        found += _matching(node, name, logic) or gather((node,), "additionalProperties")
+        if _sees_no_others(node, shape) and not any(
+            part.get("closed") and _matching(part, name, logic) for part in _parts(node, shape)
+        ):
+            found.append(node.get("unevaluatedProperties"))
+    return tuple(found)
+
+
+def _parts(node: Node, shape: Shape) -> Shape:
+    """The node and those under it that the value meets: what `unevaluatedProperties` can see."""
+    parts, unseen = [node], set(shape) - {node}
+    for part in parts:
+        for child in (*part.get("allOf"), *part.get("anyOf"), *part.get("oneOf")):
+            if child in unseen:
+                unseen.remove(child)
+                parts.append(child)
+    return tuple(parts)
+
+
+def _sees_no_others(node: Node, shape: Shape) -> bool:
+    return "unevaluatedProperties" in node.keywords and not gather(
+        _parts(node, shape), "additionalProperties"
+    )
+
+
+def _patterns(shape: Shape) -> dict[str, Shape]:
+    found: dict[str, Shape] = {}
+    for node in shape:
+        for pattern, member in node.get("patternProperties", {}).items():
+            # A name may or may not match another node's patterns, so it obeys that node's rest too.
+            rest = tuple(n for n in shape if pattern not in n.get("patternProperties"))
+            also = gather(rest, "additionalProperties") + gather(rest, "unevaluatedProperties")
+            key = _key_pattern(node, pattern)
+            found[key] = (*found.get(key, ()), member, *also)
+    return found
+
+
+def _named(layout: Layout, shape: Shape, logic: Logic) -> Layout:
+    """Applies `propertyNames`: an enum lists the properties, and a pattern replaces the rest."""
+    path = path_of(shape, "propertyNames")
+    rule = (*gather(shape, "propertyNames"), Node(path, {"type": {"string"}}))
+    options = [(option, values_of(option, types_of(option))) for option in logic.alternatives(rule)]
+    members, patterns = dict(layout.members), {}
+    for option, values in options:
+        if values is not None:
+            fresh = [str(name) for _, name in values if name not in members]
+            members |= {
+                name: _member(shape, name, logic) for name in fresh if NOTHING not in layout.others
+            }
+            continue
+        formats = FORMATS.intersection(gather(option, "format"))
+        found = patterns_of(option) + [_UUID] * ("uuid" in formats)
+        if length := sizes(option, "Length"):
+            found.append(of_length(length.get("minLength", 0), length.get("maxLength")))
+        if not found and not formats:
+            return layout
+        if len(found) > 1 or formats - {"uuid"} or layout.patterns:
+            why = "is supported with one of enum, pattern, a length or the uuid format"
+            raise refusal(path, "propertyNames", f"{why}, and without patternProperties")
+        patterns[found[0]] = layout.others
+    for name in members:
+        logic.spend(len(options), path)
+        value = "string", name
+        if not any(
+            allows(option, value)
+            and (values is None or all(value in enum for enum in gather(option, "enum")))
+            for option, values in options
+        ):
+            members[name] = (NOTHING,)
+    return Layout(members, layout.required, patterns, (NOTHING,))
+
+
+def _counted(layout: Layout, shape: Shape) -> Iterator[Layout]:
+    """llguidance counts only unlisted properties, and a repeated name twice. So choose here."""
+    low, high = size_range(shape, "Properties")
+    optional = [name for name in layout.members if name not in layout.required]
+    optional = [name for name in optional if all(map(_may_hold, layout.members[name]))]
+    is_open = bool(layout.patterns) or all(map(_may_hold, layout.others))
+    missing, room = max(low - len(layout.required), 0), high - len(layout.required)
+    if room < missing:
+        return
+    if not missing and "maxProperties" not in sizes(shape, "Properties"):
+        yield layout
+    elif is_open and room and not optional:
+        if missing > 1:
+            why = "needs two or more unlisted properties, and a grammar cannot keep names distinct"
+            raise refusal(path_of(shape, "minProperties"), "minProperties", why)
+        members = {n: s if n in layout.required else (NOTHING,) for n, s in layout.members.items()}
+        counts = sizes(shape, "Properties")
+        if not missing:
+            counts.pop("minProperties", None)
+        yield replace(layout, members=members, sizes=counts)
+    elif room >= len(optional):
+        if is_open and "maxProperties" in sizes(shape, "Properties"):
+            layout = replace(layout, patterns={}, others=(NOTHING,))
+        for chosen in islice(combinations(optional, missing), _MAX_SELECTIONS):
+            yield replace(layout, required=[*layout.required, *chosen])
+    else:
+        selections = (
+            (kept, chosen)
+            for kept in combinations(optional, room)
+            for chosen in combinations(kept, missing)
+        )
+        for kept, chosen in islice(selections, _MAX_SELECTIONS):
+            members = {n: s for n, s in layout.members.items() if n in layout.required or n in kept}
+            yield Layout(members, [*layout.required, *chosen], {}, (NOTHING,))
+
+
+def _may_hold(node: Node) -> bool:
+    return bool(node.get("type", True))

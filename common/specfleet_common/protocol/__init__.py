@@ -1,0 +1,1 @@
+"""What crosses Redis: users' requests and events, and the members' messages and records."""

@@ -1,0 +1,66 @@
+"""A chat's messages and tools, in the shapes of OpenAI's API."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, JsonValue, model_validator
+
+from specfleet_common.validation import Strict
+
+MAX_TOOLS = 128
+
+# Such a name needs no escape in JSON or in a grammar.
+ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+
+
+class Function(Strict):
+    name: ToolName
+    description: str | None = None
+    parameters: dict[str, JsonValue] | None = None
+    strict: bool = False
+
+
+class Tool(Strict):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionName(Strict):
+    name: ToolName
+
+
+class NamedChoice(Strict):
+    type: Literal["function"] = "function"
+    function: FunctionName
+
+
+class FunctionCall(Strict):
+    name: str
+    arguments: JsonValue = "{}"  # JSON text, or the object itself
+
+
+class ToolCall(Strict):
+    id: str | None = None
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
+class ChatMessage(Strict):
+    role: Literal["system", "user", "assistant", "tool"]
+    content: str | None = None
+    name: str | None = None
+    reasoning: str | None = None
+    tool_calls: list[ToolCall] = Field([], fail_fast=True)
+    tool_call_id: str | None = None
+
+    @model_validator(mode="after")
+    def _fits_its_role(self) -> Self:
+        if self.content is None and self.role != "assistant":
+            raise ValueError(f"a {self.role} message needs content")
+        for field, role in (
+            ("tool_calls", "assistant"),
+            ("reasoning", "assistant"),
+            ("tool_call_id", "tool"),
+        ):
+            if getattr(self, field) and self.role != role:
+                raise ValueError(f"{field} needs the role {role!r}, got {self.role!r}")
+        return self

@@ -1,0 +1,231 @@
+"""Reads the fields of a request entry: flat text, or one `json` or `msgpack` object."""
+
+import hashlib
+import json
+import math
+import re
+from collections.abc import Sequence, Sized
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any
+
+import msgpack
+
+from specfleet_common.errors import RequestError, first_line, quote
+from specfleet_common.protocol.request import Request, digest_of, is_valid_id, validate_request
+from specfleet_common.protocol.unpacking import unpack
+
+MAX_ENTRY_BYTES = 8 * 2**20
+MAX_FIELDS = 256
+MAX_NESTING = 128
+# These take a byte or two each in an entry, and far more memory and time once they are read.
+MAX_NODES = 250_000  # lists, objects and their keys
+MAX_ITEMS = 2**21  # in lists
+# They say where an error goes, so they are read even from an entry that is too large.
+ADDRESS_FIELDS = (b"id", b"reply_to")
+
+Fields = Sequence[tuple[bytes, bytes]]
+
+_NUMBERS = (
+    *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
+    *("presence_penalty", "frequency_penalty", "repetition_penalty", "top_logprobs"),
+    "timeout_s",
+)
+_BOOLEANS = ("ignore_eos", "logprobs", "parallel_tool_calls")
+_JSON_TEXT = (
+    *("messages", "prompt_token_ids", "stop_token_ids", "chat_template_kwargs"),
+    *("logit_bias", "response_format", "choice", "tools"),
+)
+_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_TRUTH = {"true": True, "1": True, "false": False, "0": False}
+
+
+@dataclass(frozen=True)
+class Submission:
+    """What could be read of an entry. A refused one still has what addresses it, if readable."""
+
+    id: str | None
+    digest: str
+    metadata: str | None
+    request: Request | RequestError
+    reply_to: str | None
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._nodes = self._items = 0
+
+    def add(self, name: str, container: Sized, *, is_object: bool) -> None:
+        self._nodes += 1 + len(container) * is_object
+        self._items += len(container) * (not is_object)
+        if self._nodes > MAX_NODES or self._items > MAX_ITEMS:
+            raise RequestError(
+                "too_large",
+                f"{name[:80]}: an entry holds at most {MAX_NODES} lists, objects and keys, "
+                f"and {MAX_ITEMS} items in lists",
+            )
+
+
+def read_entry(fields: Fields, size: int = 0) -> Submission:
+    """`size` is that of the whole entry, if `fields` is only a part of it."""
+    body: dict[str, Any] = {}
+    request: Request | RequestError
+    digest = metadata = None
+    try:
+        _read_body(fields, size, body)
+        digest = digest_of(body)
+        request = validate_request(body)
+        digest = request.digest()
+    except RequestError as error:
+        request = error
+    if body.get("metadata") is not None:
+        with suppress(RequestError):
+            _check_plain("metadata", body["metadata"], _Tally())
+            metadata = _metadata_text(body["metadata"], fields)
+    reply_to = body.get("reply_to")
+    return Submission(
+        id=body["id"] if is_valid_id(body.get("id")) else None,
+        digest=digest or hashlib.sha256(msgpack.packb(fields)).hexdigest()[:32],
+        metadata=metadata,
+        request=request,
+        reply_to=reply_to if isinstance(reply_to, str) and _NAME.fullmatch(reply_to) else None,
+    )
+
+
+def _read_body(fields: Fields, size: int, body: dict[str, Any]) -> None:
+    """Fills `body` as far as possible before it raises, so that an error finds its reader."""
+    body.update(
+        (name.decode(), value.decode(errors="replace"))
+        for name, value in fields
+        if name in ADDRESS_FIELDS
+    )
+    if (size := size or sum(len(name) + len(value) for name, value in fields)) > MAX_ENTRY_BYTES:
+        raise RequestError("too_large", f"the entry has {size} bytes; at most {MAX_ENTRY_BYTES}")
+    if len(fields) > MAX_FIELDS:
+        raise _too_many_fields()
+    packed = [name.decode() for name, _ in fields if name in (b"json", b"msgpack")]
+    if not packed:
+        _read_flat(fields, body)
+    elif len(fields) == 1:
+        body.update(_read_object(packed[0], fields[0][1]))
+    else:
+        raise _invalid(packed[0], "holds the whole request, so it should be the only field")
+    if len(body) > MAX_FIELDS:
+        raise _too_many_fields()
+    tally = _Tally()
+    for key, value in body.items():
+        _check_plain("field name", key, tally)
+        _check_plain(key, value, tally)
+
+
+def _read_object(form: str, data: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(data) if form == "json" else _unpack(data)
+    except (RecursionError, msgpack.StackError):
+        raise _too_deep(form) from None
+    except (ValueError, msgpack.UnpackException) as error:
+        raise _invalid(form, f"cannot be read: {first_line(error)}") from None
+    if not isinstance(value, dict):
+        raise _invalid(form, f"should hold an object, got {quote(value)}")
+    return value
+
+
+def _unpack(data: bytes) -> object:
+    """Integer keys, as `logit_bias` may have, become text as they would in JSON."""
+    tally = _Tally()
+
+    def to_list(items: list[object]) -> list[object]:
+        tally.add("msgpack", items, is_object=False)
+        return items
+
+    def to_dict(pairs: list[tuple[object, object]]) -> dict[str, object]:
+        tally.add("msgpack", pairs, is_object=True)
+        if any(type(key) not in (str, int) for key, _ in pairs):
+            raise ValueError("a key is neither text nor an integer")
+        return {str(key): value for key, value in pairs}
+
+    def refuse(*_: object) -> None:
+        raise ValueError("it holds an extension type, which JSON does not have")
+
+    hooks = {"list_hook": to_list, "object_pairs_hook": to_dict, "ext_hook": refuse}
+    return unpack(data, strict_map_key=False, **hooks)
+
+
+def _read_flat(fields: Fields, body: dict[str, Any]) -> None:
+    seen, problems = set(), []
+    for raw_name, raw_value in fields:
+        name = raw_name.decode(errors="backslashreplace")
+        if name in seen:
+            problems.append(_invalid(name, "is given twice"))
+        seen.add(name)
+        try:
+            body[name] = _from_text(name, raw_value.decode())
+        except UnicodeDecodeError as error:
+            problems.append(_invalid(name, f"is not UTF-8 at byte {error.start}"))
+        except RecursionError:
+            problems.append(_too_deep(name))
+        except ValueError as error:
+            problems.append(_invalid(name, f"should be JSON text: {first_line(error)}"))
+    if problems:
+        raise problems[0]
+
+
+def _from_text(name: str, text: str) -> object:
+    """A flat field's value. Text that does not convert is left for validation to refuse."""
+    if name in _JSON_TEXT or (name == "tool_choice" and text.lstrip().startswith(("{", '"'))):
+        return json.loads(text)
+    if name in _BOOLEANS:
+        return _TRUTH.get(text.lower(), text)
+    if name in _NUMBERS:
+        for number in (int, float):
+            with suppress(ValueError):
+                return number(text)
+    if name in ("stop", "metadata"):
+        # Either may be plain text: the stop string `[1]` is no list of stop strings.
+        with suppress(ValueError, RecursionError):
+            value = json.loads(text)
+            if name == "metadata" and isinstance(value, dict | list):
+                return value
+            if isinstance(value, list) and all(isinstance(item, str) for item in value):
+                return value
+    return text
+
+
+def _check_plain(name: str, value: object, tally: _Tally, depth: int = 0) -> None:
+    """Refuses what JSON in UTF-8 could not write back."""
+    if depth > MAX_NESTING:
+        raise _too_deep(name)
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError as error:
+            raise _invalid(name, f"holds half a surrogate pair at {error.start}") from None
+    elif isinstance(value, dict | list):
+        tally.add(name, value, is_object=isinstance(value, dict))
+        for item in chain(value, value.values()) if isinstance(value, dict) else value:
+            if type(item) is not int:  # a million token ids need no call each
+                _check_plain(name, item, tally, depth + 1)
+    elif isinstance(value, float):
+        if not math.isfinite(value):
+            raise _invalid(name, f"should be a finite number, got {value}")
+    elif value is not None and not isinstance(value, int):
+        raise _invalid(name, f"holds a value that JSON does not have: {quote(value)}")
+
+
+def _metadata_text(metadata: object, fields: Fields) -> str:
+    if (as_sent := dict(fields).get(b"metadata")) is not None:
+        return as_sent.decode(errors="replace")
+    return metadata if isinstance(metadata, str) else json.dumps(metadata, ensure_ascii=False)
+
+
+def _too_deep(name: str) -> RequestError:
+    return RequestError("too_large", f"{name[:80]}: nested deeper than {MAX_NESTING} levels")
+
+
+def _too_many_fields() -> RequestError:
+    return RequestError("too_large", f"the entry has more than {MAX_FIELDS} fields")
+
+
+def _invalid(name: str, problem: str) -> RequestError:
+    return RequestError("invalid_request", f"{name[:80]}: {problem}")

@@ -1,0 +1,90 @@
+"""The record that each process of a fleet publishes, and whether two of them fit together."""
+
+import os
+import secrets
+import socket
+from collections.abc import Iterable
+from typing import Literal
+
+from pydantic import BaseModel, Field
+
+from specfleet_common.drafting.costs import UNMEASURED, CostCurve
+from specfleet_common.errors import DrafterRefusedError, FatalError
+from specfleet_common.model.card import ModelIdentity
+from specfleet_common.protocol import messages
+from specfleet_common.protocol.placement import Placement
+from specfleet_common.protocol.tuning import Tuning
+
+Role = Literal["orchestrator", "draft", "target"]
+
+
+class Member(BaseModel):
+    name: str
+    role: Role
+    model: ModelIdentity
+    pid: int = Field(default_factory=os.getpid)
+    host: str = Field(default_factory=socket.gethostname)
+    version: int = messages.VERSION
+    load: int = 0  # requests that it holds
+    metrics_url: str = ""
+    # The rest describes workers.
+    fingerprint: str = ""  # the weights, and how they are rounded
+    device: str = ""
+    gpu: str = ""  # the card's name
+    dtype: str = ""  # of its activations
+    kernel: str = ""
+    tuning: Tuning = Field(default_factory=Tuning)
+    max_context: int = 0
+    kv_tokens: int = 0
+    free_kv_tokens: int = 0
+    prefix_tokens: int = 0  # how many its prefix cache keeps
+    placement: Placement | None = None
+    costs: CostCurve = UNMEASURED
+    tree_rows: int = 0  # a target's stated number of nearly free rows, to use in place of `costs`
+
+    def serves(self, target: ModelIdentity) -> bool:
+        """Whether this member can work on requests for `target`."""
+        if self.version != messages.VERSION or self.model.token_map != target.token_map:
+            return False
+        return self.role == "draft" or self.model.config == target.config
+
+
+def new_name(role: Role) -> str:
+    """Unique to one start of a process."""
+    return f"{role}-{secrets.token_hex(4)}"
+
+
+def check_fit(newcomer: Member, members: Iterable[Member]) -> None:
+    """Refuses a member whose model is not the one that the namespace serves."""
+    for other in members:
+        if other.role == "draft" or other.name == newcomer.name:
+            continue
+        if newcomer.role == "draft":
+            check_drafter(newcomer.model, other.model)
+        elif not newcomer.serves(other.model) or (
+            newcomer.fingerprint and other.fingerprint not in ("", newcomer.fingerprint)
+        ):
+            raise FatalError(
+                f"this namespace serves {other.model.name} ({other.name}), and "
+                f"{newcomer.model.name} differs from it in configuration, tokenizer, weights or "
+                "dtype; give every role the same target model, or use another namespace"
+            )
+
+
+def check_drafter(drafter: ModelIdentity, target: ModelIdentity) -> None:
+    if drafter.token_map != target.token_map:
+        raise DrafterRefusedError(
+            f"{drafter.name} cannot draft for {target.name}: their tokenizers map tokens "
+            "to different ids; choose a drafter of the target's family"
+        )
+
+
+def is_ready(members: list[Member]) -> bool:
+    """Whether a request would be served."""
+    return any(
+        target.serves(orchestrator.model)
+        for orchestrator in members
+        if orchestrator.role == "orchestrator"
+        for target in members
+        if target.role == "target"
+    )

@@ -1,0 +1,209 @@
+"""The request as users write it, and the checks that need no model."""
+
+import hashlib
+import json
+import re
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any, Final, Literal, Self
+
+from pydantic import Field, JsonValue, ValidationError, field_validator, model_validator
+
+from specfleet_common.errors import did_you_mean, quote
+from specfleet_common.grammar.constraint import Constraint
+from specfleet_common.protocol.chat import MAX_TOOLS, ChatMessage, NamedChoice, Tool
+from specfleet_common.validation import Strict, validate
+
+MAX_STOP_STRINGS = 256
+MAX_STOP_LENGTH = 1024
+
+_TEXT_CONSTRAINTS: Final = ("regex", "choice", "grammar")
+
+_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_ENTRY_ID = re.compile(r"(batch:)?[0-9]+-[0-9]+")
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
+
+TokenId = Annotated[int, Field(ge=0)]
+StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
+
+
+def is_valid_id(value: object) -> bool:
+    return isinstance(value, str) and bool(_ID.fullmatch(value)) and not _ENTRY_ID.fullmatch(value)
+
+
+class NamedSchema(Strict):
+    body: JsonValue = Field(alias="schema")
+    name: str | None = None
+    description: str | None = None
+    strict: bool | None = None  # a schema is enforced either way
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @model_validator(mode="after")
+    def _schema_goes_with_its_type(self) -> Self:
+        if (self.type == "json_schema") != (self.json_schema is not None):
+            raise ValueError("give json_schema if, and only if, the type is 'json_schema'")
+        return self
+
+
+class Request(Strict):
+    prompt: str | None = None
+    messages: list[ChatMessage] | None = Field(None, min_length=1, fail_fast=True)
+    prompt_token_ids: list[TokenId] | None = Field(None, min_length=1, fail_fast=True)
+    chat_template_kwargs: dict[str, JsonValue] = Field({})
+    tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    parallel_tool_calls: bool = True
+
+    max_tokens: int | None = Field(None, ge=1)
+    min_tokens: int = Field(0, ge=0)
+    stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS, fail_fast=True)
+    stop_token_ids: list[TokenId] = Field([], fail_fast=True)
+    ignore_eos: bool = False
+
+    temperature: float | None = Field(None, ge=0, le=2)
+    top_p: float | None = Field(None, gt=0, le=1)
+    top_k: int | None = Field(None, ge=-1, lt=2**63)
+    min_p: float | None = Field(None, ge=0, le=1)
+    seed: int | None = Field(None, ge=-(2**63), lt=2**64)
+    presence_penalty: float = Field(0.0, ge=-2, le=2)
+    frequency_penalty: float = Field(0.0, ge=-2, le=2)
+    repetition_penalty: float | None = Field(None, ge=0.01, le=100)
+    logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({})
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=20)
+
+    response_format: ResponseFormat | None = None
+    regex: str | None = None
+    choice: list[str] | None = Field(None, min_length=1, fail_fast=True)
+    grammar: str | None = None
+    json_whitespace: Literal["fixed", "flexible"] = "fixed"
+
+    speculation: Literal["auto", "off"] = "auto"
+    jump_forward: Literal["exact", "respell", "off"] = "exact"
+    verification: Literal["match", "rejection"] = "match"
+
+    id: str | None = None
+    model: str | None = None
+    timeout_s: float | None = Field(None, gt=0, le=10**9)
+    reply_to: str | None = Field(None, pattern=f"^{_ID.pattern}$")
+    cache_salt: str = Field("", max_length=256)
+    traceparent: str | None = None
+    metadata: JsonValue = None
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_or_many(cls, stop: object) -> object:
+        return [stop] if isinstance(stop, str) else stop
+
+    @field_validator("tools")
+    @classmethod
+    def _named_apart(cls, tools: list[Tool]) -> list[Tool]:
+        names = [tool.function.name for tool in tools]
+        if repeated := next((name for name in names if names.count(name) > 1), None):
+            raise ValueError(f"two are named {quote(repeated)}")
+        return tools
+
+    @field_validator("tool_choice", mode="wrap")
+    @classmethod
+    def _mode_or_name(cls, choice: object, check: Callable[[object], object]) -> object:
+        try:
+            return check(choice)
+        except ValidationError:
+            named = '{"type": "function", "function": {"name": ...}}'
+            raise ValueError(
+                f"should be 'none', 'auto', 'required' or {named}, got {quote(choice)}"
+            ) from None
+
+    @field_validator("logit_bias")
+    @classmethod
+    def _keyed_by_token_id(cls, bias: dict[str, float]) -> dict[str, float]:
+        for key in bias:
+            if not re.fullmatch(r"0|[1-9][0-9]{0,17}", key):
+                raise ValueError(f"its keys should be token ids, got {quote(key)}")
+        return bias
+
+    @field_validator("id")
+    @classmethod
+    def _usable_id(cls, value: str) -> str:
+        if not is_valid_id(value):
+            raise ValueError(
+                f"should match {_ID.pattern} and not look like an entry id, got {quote(value)}"
+            )
+        return value
+
+    @field_validator("traceparent")
+    @classmethod
+    def _w3c(cls, value: str) -> str:
+        if not _TRACEPARENT.fullmatch(value):
+            raise ValueError(f"should be a W3C traceparent, got {quote(value)}")
+        return value
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        inputs = ("prompt", "messages", "prompt_token_ids")
+        given = [name for name in inputs if getattr(self, name) is not None]
+        if len(given) != 1:
+            got = " and ".join(given) or "none"
+            raise ValueError(f"give exactly one of {', '.join(inputs)}; got {got}")
+        for name in ("chat_template_kwargs", "tools"):
+            if getattr(self, name) and self.messages is None:
+                raise ValueError(f"{name}: applies only to messages")
+        if self.tool_choice not in ("none", "auto") and not self.tools:
+            raise ValueError("tool_choice: needs tools")
+        if isinstance(self.tool_choice, NamedChoice) and not self.callable_tools:
+            name, known = self.tool_choice.function.name, [t.function.name for t in self.tools]
+            raise ValueError(f"tool_choice: no tool is named {name!r}{did_you_mean(name, known)}")
+        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
+            raise ValueError(f"min_tokens: should be at most max_tokens ({self.max_tokens})")
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs: needs logprobs to be true")
+        if len(given := self._constraint_fields()) > 1:
+            raise ValueError(f"give at most one constraint; got {' and '.join(given)}")
+        if self.callable_tools and self.constraint_field in _TEXT_CONSTRAINTS:
+            raise ValueError(f"{self.constraint_field}: cannot go with tools; response_format can")
+        return self
+
+    @property
+    def callable_tools(self) -> list[Tool]:
+        if isinstance(choice := self.tool_choice, NamedChoice):
+            return [tool for tool in self.tools if tool.function.name == choice.function.name]
+        return [] if choice == "none" else self.tools
+
+    @property
+    def constraint_field(self) -> str | None:
+        """The field that gives the request a grammar."""
+        return next(iter(self._constraint_fields()), "tools" if self.callable_tools else None)
+
+    def constraint(self) -> Constraint | None:
+        for kind in _TEXT_CONSTRAINTS:
+            if (value := getattr(self, kind)) is not None:
+                return Constraint(kind, kind, value)
+        if (wanted := self.response_format) and wanted.type != "text":
+            schema = wanted.json_schema.body if wanted.json_schema else {"type": "object"}
+            return Constraint("response_format", "json_schema", schema, self.json_whitespace)
+        return None
+
+    def _constraint_fields(self) -> list[str]:
+        is_json = self.response_format is not None and self.response_format.type != "text"
+        others = [name for name in _TEXT_CONSTRAINTS if getattr(self, name) is not None]
+        return ["response_format", *others] if is_json else others
+
+    def digest(self) -> str:
+        """Equal for two sendings of one body. Defaults are left out, so new fields keep it."""
+        body = self.model_dump(exclude_defaults=True)
+        # The order of a schema's properties is part of its meaning.
+        for name in body.keys() & {"response_format", "tools"}:
+            body[name] = json.dumps(body[name])
+        return digest_of(body)
+
+
+def digest_of(body: Mapping[str, Any]) -> str:
+    kept = {key: value for key, value in body.items() if key not in ("traceparent", "timeout_s")}
+    return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def validate_request(body: Mapping[str, Any]) -> Request:
+    return validate(Request, body)

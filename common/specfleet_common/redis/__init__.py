@@ -1,0 +1,1 @@
+"""Talking to Redis: the connection, streams, scripts, inboxes and the registry of members."""

@@ -1,0 +1,75 @@
+"""A namespace in Redis: its streams, and the one place where their replies are parsed."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import structlog
+from redis import exceptions
+from redis.asyncio import Redis
+
+from specfleet_common.protocol.keys import GROUP, Keys
+from specfleet_common.redis.quick_commands import QuickCommands
+
+BLOCK_MS = 1000
+SOCKET_TIMEOUT_S = 10
+MAX_CONNECTIONS = 32
+
+log = structlog.get_logger()
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    fields: list[tuple[bytes, bytes]]
+    size: int = 0  # in bytes, where fields were left out to bound memory
+
+    def text(self) -> dict[str, str]:
+        return {k.decode(errors="replace"): v.decode(errors="replace") for k, v in self.fields}
+
+
+def entry_time(entry_id: str) -> int:
+    """When Redis took an entry, in milliseconds."""
+    return int(entry_id.partition("-")[0])
+
+
+class Streams:
+    def __init__(self, redis: Redis, keys: Keys) -> None:
+        self.redis = redis
+        self.keys = keys
+        self.quick = QuickCommands(redis.connection_pool, MAX_CONNECTIONS, SOCKET_TIMEOUT_S)
+        self.script = cache(redis.register_script)
+        # redis-py would make a dict of the fields, which hides a repeated one.
+        for command in ("XREAD", "XRANGE"):
+            redis.set_response_callback(command, lambda response, **kwargs: response)
+
+    async def read(self, key: str, after: str, *, block: bool) -> list[Entry]:
+        wait = ("BLOCK", BLOCK_MS) if block else ()
+        reply = await self.quick.run("XREAD", *wait, "STREAMS", key, after)
+        return parse_entries(reply[0][1]) if reply else []
+
+    async def first(self, key: str) -> Entry | None:
+        reply = await self.redis.execute_command("XRANGE", key, "-", "+", "COUNT", 1)
+        return next(iter(parse_entries(reply)), None)
+
+    async def create_group(self, key: str) -> None:
+        try:
+            await self.redis.xgroup_create(key, GROUP, id="0", mkstream=True)
+        except exceptions.ResponseError as error:
+            if "BUSYGROUP" not in str(error):
+                raise
+
+    async def warn_of_eviction(self) -> None:
+        try:
+            memory = await self.redis.info("memory")
+        except exceptions.ResponseError:
+            return  # an ACL may forbid INFO
+        if memory.get("maxmemory") and memory.get("maxmemory_policy") != "noeviction":
+            log.warning("Redis may evict requests and results; set maxmemory-policy noeviction")
+
+
+def parse_entries(reply: Any) -> list[Entry]:
+    return [
+        Entry(entry_id.decode(), list(zip(flat[::2], flat[1::2], strict=True)))
+        for entry_id, flat in reply or ()
+    ]

@@ -1,0 +1,21 @@
+"""What stays the same through a request's rounds, and so is sent to a worker only once."""
+
+from dataclasses import dataclass
+
+from specfleet_common.grammar.state import GrammarSpec
+from specfleet_common.sampling import Sampling
+
+
+@dataclass(frozen=True)
+class RequestSetup:
+    num_prompt_tokens: int
+    sampling: Sampling
+    grammar: GrammarSpec | None = None
+    jump: bool = False  # drafting steps over forced text
+    lookup: bool = False
+    cache_salt: str = ""  # requests share cached prefixes only under the same salt
+
+    @property
+    def kind(self) -> tuple[bool, ...]:
+        """Requests of one kind are about as easy to guess, and share a calibration."""
+        return self.sampling.greedy, self.sampling.rejects, self.grammar is None

@@ -1,0 +1,1 @@
+"""Logs, traces, the metrics endpoint and the live view."""

@@ -1,0 +1,59 @@
+"""What each orchestrator publishes of its requests, for `specfleet top`. It holds no text."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from pydantic import TypeAdapter
+
+from specfleet_common.protocol.member import Member
+from specfleet_common.redis.streams import Streams
+
+LANES = ("interactive", "batch")
+
+
+@dataclass
+class LiveRequest:
+    id: str
+    trace_id: str
+    lane: str
+    sent_at: float  # seconds since the epoch
+    is_running: bool = False
+    prompt_tokens: int = 0
+    tokens: int = 0
+    rounds: int = 0
+    offered: int = 0  # guesses that the target came to...
+    accepted: int = 0  # ...and those that it agreed with
+
+
+@dataclass
+class LiveView:
+    orchestrator: str
+    running: dict[str, int] = field(default_factory=dict)  # by lane
+    requests: list[LiveRequest] = field(default_factory=list)  # the first few, running ones first
+    # Over the last few seconds.
+    tokens_per_s: float = 0.0
+    rounds_per_s: float = 0.0
+    offered: list[int] = field(default_factory=list)  # by depth
+    accepted: list[int] = field(default_factory=list)
+
+
+_view = TypeAdapter(LiveView)
+
+
+async def publish(streams: Streams, view: LiveView, ttl_s: float) -> None:
+    key = _key(streams, view.orchestrator)
+    await streams.redis.set(key, _view.dump_json(view), px=round(1000 * ttl_s))
+
+
+async def withdraw(streams: Streams, orchestrator: str) -> None:
+    await streams.redis.delete(_key(streams, orchestrator))
+
+
+async def read_views(streams: Streams, members: Iterable[Member]) -> list[LiveView]:
+    keys = [_key(streams, member.name) for member in members if member.role == "orchestrator"]
+    records = await streams.redis.mget(keys) if keys else []
+    return [_view.validate_json(record) for record in records if record]
+
+
+def _key(streams: Streams, orchestrator: str) -> str:
+    return f"{streams.keys.namespace}:live:{orchestrator}"

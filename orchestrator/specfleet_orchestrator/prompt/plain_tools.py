@@ -1,0 +1,61 @@
+"""Writes tools, calls and results as ordinary messages, for a template that has no place for them.
+
+The calls have the form that SmolLM2 was trained on. It was not trained on results: given
+them in tags, it repeats the tags, so they come as a sentence.
+"""
+
+import json
+from itertools import groupby
+from typing import Any
+
+from specfleet_orchestrator.prompt.tool_grammar import CLOSE_TAG, OPEN_TAG
+
+Json = dict[str, Any]
+
+_ROLE = "You are a helpful assistant."
+_TOOLS = """You have access to the following tools:
+<tools>{tools}</tools>
+
+To call one or more of them, reply in exactly this format, with no other text:
+{example}
+If no tool is needed, or the results are already given, answer in plain text."""
+_EXAMPLE = {"name": "tool_name", "arguments": {"argument": "value"}}
+_RESULT = "{name} returned: {content}"
+_AFTER_RESULTS = "Now answer my question in plain words, using this."
+
+
+def in_plain_messages(messages: list[Json], tools: list[Json], *, has_system: bool) -> list[Json]:
+    plain: list[Json] = []
+    calls: list[Json] = []
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if are_results:
+            results = [_result(message, calls) for message in run]
+            plain.append({"role": "user", "content": "\n".join([*results, _AFTER_RESULTS])})
+            continue
+        for message in map(dict, run):
+            if calls := message.pop("tool_calls", []):
+                message["content"] += _as_calls([call["function"] for call in calls])
+            plain.append(message)
+    if not tools:
+        return plain
+    about = _TOOLS.format(tools=_as_json(tools), example=_as_calls([_EXAMPLE]))
+    first, *others = plain
+    if first["role"] == "system":
+        return [first | {"content": f"{first['content']}\n\n{about}"}, *others]
+    if has_system:
+        return [{"role": "system", "content": f"{_ROLE} {about}"}, *plain]
+    return [first | {"content": f"{about}\n\n{first['content']}"}, *others]
+
+
+def _result(message: Json, calls: list[Json]) -> str:
+    names = {call.get("id"): call["function"]["name"] for call in calls}
+    name = names.get(message.get("tool_call_id")) or message.get("name") or "The tool"
+    return _RESULT.format(name=name, content=message["content"])
+
+
+def _as_calls(functions: list[Json]) -> str:
+    return f"{OPEN_TAG}{_as_json(functions)}{CLOSE_TAG}"
+
+
+def _as_json(value: object) -> str:
+    return json.dumps(value, ensure_ascii=False)

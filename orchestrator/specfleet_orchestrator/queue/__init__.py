@@ -1,0 +1,1 @@
+"""A request's durable state in Redis: taking its entry, holding its lease, writing its events."""

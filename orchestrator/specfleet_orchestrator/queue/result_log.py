@@ -1,0 +1,144 @@
+"""A request's result stream, which is both its commit log and the fence around its owner."""
+
+import asyncio
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from typing import Any
+
+from specfleet_common.errors import RequestError
+from specfleet_common.protocol.entry import Submission
+from specfleet_common.protocol.keys import GROUP
+from specfleet_common.redis.retries import with_retries
+from specfleet_common.redis.streams import Streams
+from specfleet_orchestrator import events
+from specfleet_orchestrator.events import Event
+from specfleet_orchestrator.queue import lua
+from specfleet_orchestrator.queue.intake import Ticket
+
+# Rounds run at most this many events ahead of Redis.
+MAX_UNWRITTEN = 32
+_ID_IN_USE = -3
+_LAST = ("done", "error")
+
+
+class NotOursError(Exception):
+    """There is nothing more to write: the entry is settled, or has had another owner."""
+
+
+@dataclass(frozen=True)
+class Opened:
+    now_ms: int  # by Redis's clock, which gave the entry its id
+    num_ahead: int  # in its lane
+
+
+class ResultLog:
+    """Each event's `crc` covers all before it, so the last one tells whose history it is."""
+
+    def __init__(
+        self, streams: Streams, owner: str, ticket: Ticket, submission: Submission, ttl_s: int
+    ) -> None:
+        self.id = submission.id or ticket.key
+        self.events: list[Event] = []
+        self.is_damaged = False  # someone has deleted or added events
+        self.on_failure: Callable[[Exception], None] = lambda _: None
+        self._streams, self._owner, self._ticket = streams, owner, ticket
+        self._submission, self._ttl_s = submission, ttl_s
+        self._num_written = self._num_missing = 0
+        self._writer: asyncio.Task[None] | None = None
+        self._failure: Exception | None = None
+
+    async def open(self) -> Opened:
+        """Claims the id, and reads the events of earlier owners.
+
+        Called in the entries' order, so that an id goes to the first, however long it waits.
+        """
+        length, *rest = await self._run("open")
+        await self._check(length)
+        if length:
+            key = self._streams.keys.results(self.id)
+            written = await with_retries(lambda: self._streams.read(key, "0", block=False))
+            self.events = [entry.text() for entry in written]
+            self.is_damaged = not all(
+                entry.id == f"{n}-0" and "crc" in event
+                for n, (entry, event) in enumerate(zip(written, self.events, strict=True), 1)
+            )
+            self._num_written = len(written)
+            self._num_missing = length - len(written) if self.is_damaged else 0
+        return Opened(*rest)
+
+    async def append(self, event: Event) -> None:
+        """Writes in the background, in order. Waits only for the last event, or when far ahead."""
+        self._add(event)
+        if self._writer is None or self._writer.done():
+            self._writer = asyncio.create_task(self._write_behind())
+        if event["type"] in _LAST or len(self.events) - self._num_written >= MAX_UNWRITTEN:
+            await self.flush()
+
+    async def flush(self) -> None:
+        if self._writer:
+            await self._writer
+        if self._failure:
+            raise self._failure
+
+    def close(self) -> None:
+        if self._writer:
+            self._writer.cancel()
+
+    def _add(self, event: Event) -> None:
+        if self._failure:
+            raise self._failure
+        if event["type"] in _LAST and self._submission.metadata is not None:
+            event = event | {"metadata": self._submission.metadata}
+        if not self.events:
+            event = event | {"entry_id": self._ticket.key, "digest": self._submission.digest}
+        history = "\0".join([self._crc(len(self.events)), *event.values()])
+        self.events.append(event | {"crc": f"{zlib.crc32(history.encode()):08x}"})
+
+    def _crc(self, length: int) -> str:
+        return self.events[length - 1].get("crc", "") if length else ""
+
+    async def _write_behind(self) -> None:
+        await asyncio.sleep(0)  # the next round's job goes out first
+        try:
+            await self._write()
+        except Exception as error:
+            self._failure = error
+            self.on_failure(error)
+
+    async def _write(self) -> None:
+        while (after := self._num_written) < len(self.events):
+            batch = self.events[after : after + MAX_UNWRITTEN]
+            ttl_s = self._ttl_s if batch[-1]["type"] in _LAST else 0
+            flat = [item for e in batch for item in (str(2 * len(e)), *chain(*e.items()))]
+            expected = after + self._num_missing, self._crc(after)
+            length, *crc = await self._run("append", *expected, ttl_s, *flat)
+            await self._check(length)
+            length -= self._num_missing
+            if not 0 <= length <= len(self.events) or crc[0].decode() != self._crc(length):
+                raise NotOursError  # if the entry is ours again, it is taken over afresh
+            # If Redis has lost the stream's tail, this goes back and the same events are
+            # written again, because readers have already passed their ids.
+            self._num_written = length
+
+    async def _check(self, length: int) -> None:
+        if length == _ID_IN_USE and self.id != self._ticket.key:
+            taken, self.id, self.events, self._num_written = self.id, self._ticket.key, [], 0
+            self._num_missing = 0
+            message = f"id: {taken!r} is in use by another request; choose a new id"
+            self._add(events.error(RequestError("invalid_request", message)))
+            await self._write()
+        if length < 0:
+            raise NotOursError
+
+    async def _run(self, step: str, *arguments: str | int) -> Any:
+        keys, ticket, submission = self._streams.keys, self._ticket, self._submission
+        script = partial(self._streams.quick.run_script, lua.source("fence", step))
+        names = [ticket.lane.stream, keys.results(self.id), keys.claims, keys.deaths(ticket.key)]
+        names += [keys.requests, keys.batch]
+        if submission.reply_to:
+            names.append(keys.replies(submission.reply_to))
+        who = GROUP, self._owner, ticket.entry_id, ticket.key, self.id, submission.digest
+        return await with_retries(lambda: script(names, *who, *arguments))

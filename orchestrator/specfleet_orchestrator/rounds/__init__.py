@@ -1,0 +1,1 @@
+"""The round (draft, graft, verify, commit), and the policy that sizes it."""

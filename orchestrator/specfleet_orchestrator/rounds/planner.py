@@ -1,0 +1,80 @@
+"""Turns the text that a grammar forces into tokens, with no forward pass."""
+
+import codecs
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from llguidance import LLTokenizer
+
+from specfleet_common.grammar.state import GrammarState
+
+Skip = Literal["partial_character", "length", "no_room", "unlikely", "respelling"]
+
+# The mask within a very long forced text is slow, and a jump cannot be cancelled.
+_MAX_PLAN_S = 0.05
+# What respelling reads of the tokens before, and of the forced text after.
+_WINDOW_TOKENS = 4
+_MAX_RESPELL_BYTES = 256
+
+
+@dataclass(frozen=True)
+class Jump:
+    tokens: list[int]
+    skip: Skip | None = None  # why there are none, though text is forced
+
+
+@dataclass(frozen=True)
+class JumpPlanner:
+    """States never change, so planning leaves the grammar as it was."""
+
+    tokenizer: LLTokenizer
+    detokenize: Callable[[int], bytes]
+    max_jump_tokens: int
+
+    def plan(self, state: GrammarState, before: Sequence[int], room: int) -> Jump:
+        """The tokens that masked decoding would give after `before`, while it has no choice."""
+        tokens: list[int] = []
+        deadline = time.monotonic() + _MAX_PLAN_S
+        while (token := state.forced) is not None:
+            if len(tokens) == min(room, self.max_jump_tokens):
+                if not tokens:
+                    return Jump([], "length")
+                break
+            tokens.append(token)
+            if token in state.spec.eos_tokens or time.monotonic() > deadline:
+                break
+            state = state.after(token)
+        whole = self._whole_characters(before, tokens)
+        return Jump(whole, "partial_character" if tokens and not whole else None)
+
+    def respell(
+        self, state: GrammarState, before: Sequence[int], token: int, room: int
+    ) -> list[int]:
+        """Tokens to take the place of `token`, if it splits otherwise with the text that it forces.
+
+        They spell more than it did. `state` is the one before `token`.
+        """
+        own = self.detokenize(token)
+        if not own or state.forced is not None or self.tokenizer.is_special_token(token):
+            return []
+        if not (forced := state.after(token).forced_bytes()[:_MAX_RESPELL_BYTES]):
+            return []
+        tokens, _ = self.tokenizer.tokenize_partial(own + forced, list(before[-_WINDOW_TOKENS:]))
+        tokens = self._whole_characters(before, tokens[: min(room, self.max_jump_tokens)])
+        spelt = b"".join(map(self.detokenize, tokens))
+        if len(spelt) <= len(own) or tokens[0] == token or not (own + forced).startswith(spelt):
+            return []
+        fits = max(tokens) < state.spec.vocab_size and state.after_all(tokens).mask
+        return tokens if fits else []
+
+    def _whole_characters(self, before: Sequence[int], tokens: list[int]) -> list[int]:
+        decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        decoder.decode(b"".join(map(self.detokenize, before[-_WINDOW_TOKENS:])))
+        end = 0
+        for count, token in enumerate(tokens, 1):
+            decoder.decode(self.detokenize(token))
+            if not decoder.getstate()[0]:
+                end = count
+        return tokens[:end]

@@ -1,0 +1,1 @@
+"""Which worker serves a request, and the jobs and replies between the two."""

@@ -1,0 +1,90 @@
+"""Carries jobs to workers, and their replies back to the rounds that wait for them."""
+
+import asyncio
+from collections import defaultdict
+from dataclasses import dataclass
+
+from specfleet_common.drafting.tree import TokenTree
+from specfleet_common.protocol.messages import Ahead, Header, Job, Release, Reply, Started
+from specfleet_common.redis import inbox
+from specfleet_common.redis.streams import Streams
+
+
+@dataclass
+class PendingJob:
+    """A job that was sent, and what has been heard of it."""
+
+    round: int
+    reply: Reply | None = None
+    has_started: bool = False
+    ahead: TokenTree | None = None
+    _waiter: asyncio.Future[None] | None = None
+
+    async def wait(self, timeout_s: float) -> None:
+        """Until the reply comes. `asyncio.wait` would take a turn of the event loop more."""
+        loop = asyncio.get_running_loop()
+        self._waiter, timer = loop.create_future(), loop.call_later(timeout_s, self.wake)
+        try:
+            await self._waiter
+        finally:
+            timer.cancel()
+
+    def wake(self) -> None:
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+
+class Exchange:
+    def __init__(self, streams: Streams, owner: str) -> None:
+        self.streams, self.owner = streams, owner
+        self._outbox: defaultdict[str, list[Header]] = defaultdict(list)
+        self._posted = asyncio.Event()
+        self._awaited: dict[tuple[str, str], PendingJob] = {}
+
+    def ask(self, worker: str, job: Job) -> PendingJob:
+        """Replies to this request's earlier jobs on that worker are dropped from here on."""
+        asked = self._awaited.get((worker, job.request))
+        if not (asked and asked.round == job.round):
+            asked = self._awaited[worker, job.request] = PendingJob(job.round)
+        self._post(worker, job)
+        return asked
+
+    def release(self, worker: str, request: str, traceparent: str) -> None:
+        self._awaited.pop((worker, request), None)
+        message = Release(request=request, owner=self.owner, round=0, traceparent=traceparent)
+        self._post(worker, message)
+
+    async def send_forever(self) -> None:
+        while True:
+            await self._posted.wait()
+            await self.flush()
+
+    async def flush(self) -> None:
+        """All that was posted in one turn of the event loop goes out as one entry a worker."""
+        self._posted.clear()
+        while self._outbox:
+            worker = next(iter(self._outbox))
+            await inbox.send(self.streams, worker, self._outbox.pop(worker))
+
+    async def receive_forever(self) -> None:
+        mail = inbox.Inbox(self.streams, self.owner)
+        while True:
+            for message in await mail.receive():
+                if isinstance(message, Reply) and message.owner == self.owner:
+                    self._deliver(message)
+
+    def _deliver(self, reply: Reply) -> None:
+        asked = self._awaited.get((reply.worker, reply.request))
+        if asked is None or asked.round != reply.round:
+            return
+        if isinstance(reply, Ahead):
+            asked.ahead = reply.tree
+        elif isinstance(reply, Started):
+            asked.has_started = True
+        elif asked.reply is None:
+            asked.reply = reply
+            asked.wake()
+
+    def _post(self, worker: str, message: Header) -> None:
+        self._outbox[worker].append(message)
+        self._posted.set()

@@ -1,0 +1,1 @@
+"""The orchestrator's metrics, spans and live view."""

@@ -1,0 +1,120 @@
+"""Follows one request, for its spans, the metrics and the live view."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from opentelemetry.trace import Span, StatusCode
+
+from specfleet_common.drafting.tree import TokenTree
+from specfleet_common.protocol.request import Request
+from specfleet_common.telemetry.live import LiveRequest
+from specfleet_orchestrator.events import Event
+from specfleet_orchestrator.state import RequestState
+from specfleet_orchestrator.telemetry.metrics import Metrics
+from specfleet_orchestrator.telemetry.spans import RequestSpans
+
+
+class RequestTrace:
+    def __init__(
+        self, live: LiveRequest, request: Request | None, spans: RequestSpans, metrics: Metrics
+    ) -> None:
+        self.live = live
+        self.span, self.trace_id, self.traceparent = spans.root, spans.trace_id, spans.traceparent
+        self._request, self._spans, self._metrics = request, spans, metrics
+        self._state: RequestState | None = None
+        self._counted = (0, 0, 0)  # drafted, forced and bonus tokens
+        self._sent_at = 0.0  # of the latest tokens
+        self._commit_span: Span | None = None
+        self._active_ns = 0
+
+    def started(self, state: RequestState) -> None:
+        """The wait is over. Tokens that `state` holds by now are an earlier owner's."""
+        self._state, self._counted = state, _by_source(state)
+        self.live.is_running = True
+        self.live.prompt_tokens, self.live.tokens = state.num_prompt_tokens, state.num_output_tokens
+        if state.num_output_tokens:
+            self._sent_at = time.time()
+        else:
+            self._metrics.queue_wait.observe(time.time() - self.live.sent_at)
+            if self._spans.is_recording:
+                self._spans.waited(time.time_ns())
+
+    @contextmanager
+    def step(self, name: str, round_number: int = 0) -> Iterator[tuple[Span, str]]:
+        """Yields the step's span, which may not be recording, and the traceparent for its job."""
+        span, traceparent = self._spans.begin_step(name, round_number)
+        if name == "commit":
+            self._commit_span = span
+        started_ns = time.time_ns()
+        try:
+            yield span, traceparent
+        except Exception as error:
+            span.set_status(StatusCode.ERROR, type(error).__name__)
+            raise
+        finally:
+            ended_ns = self._active_ns = time.time_ns()
+            if histogram := self._metrics.steps.get(name):
+                histogram.observe((ended_ns - started_ns) / 1e9)
+            if span.is_recording():
+                span.end(ended_ns)
+            elif self._spans.is_recording:
+                self._spans.sum_step(name, round_number, started_ns, ended_ns)
+
+    def committed(self, tree: TokenTree, path: list[int]) -> None:
+        """To be called within the `commit` step."""
+        num_offered, num_accepted = self._metrics.count_round(tree, path)
+        self.live.rounds += 1
+        self.live.offered += num_offered
+        self.live.accepted += num_accepted
+        if self._spans.is_recording:
+            counts = {
+                "specfleet.nodes": len(tree),
+                "specfleet.accepted": num_accepted,
+                "specfleet.forced": len(path) - num_accepted,
+            }
+            if self._commit_span and self._commit_span.is_recording():
+                self._commit_span.set_attributes(counts)
+            else:
+                self._spans.sum_counts(counts)
+
+    def sent(self) -> None:
+        """New tokens are in the result stream."""
+        if not self._state or not (num_new := self._state.num_output_tokens - self.live.tokens):
+            return
+        self._active_ns = time.time_ns()
+        metrics, now, counts = self._metrics, self._active_ns / 1e9, _by_source(self._state)
+        for counter, count, before in zip(metrics.tokens, counts, self._counted, strict=True):
+            if count > before:
+                counter.inc(count - before)
+        if self._sent_at:
+            for _ in range(num_new):
+                metrics.between_tokens.observe((now - self._sent_at) / num_new)
+        else:
+            metrics.first_token.observe(now - self.live.sent_at)
+            self.span.add_event("first token", timestamp=self._active_ns)
+        self._counted, self._sent_at = counts, now
+        self.live.tokens = self._state.num_output_tokens
+
+    def ended(self, last: Event) -> None:
+        """We wrote the last event. Without this call, the request's span is its next owner's."""
+        self.sent()
+        metrics = self._metrics
+        metrics.requests.labels(last.get("finish_reason") or last["code"]).inc()
+        metrics.duration.observe(time.time() - self.live.sent_at)
+        if state := self._state:
+            num_cached = min(state.stats.cached_tokens, state.num_prompt_tokens)
+            metrics.cached.inc(num_cached)
+            metrics.computed.inc(state.num_prompt_tokens - num_cached)
+        if self._spans.is_recording:
+            if not state:  # refused, cancelled or timed out while it waited
+                self._spans.waited(time.time_ns())
+            # The caller has read the last event by now. A span that outlasts its parent's looks
+            # like clock skew to Jaeger, so this one ends with the work before that event.
+            ended_ns = self._active_ns if self.live.rounds else time.time_ns()
+            self._spans.end(self._request, state, last, ended_ns)
+
+
+def _by_source(state: RequestState) -> tuple[int, int, int]:
+    drafted, forced = state.stats.accepted_tokens, state.stats.forced_tokens
+    return drafted, forced, state.num_output_tokens - drafted - forced

@@ -1,0 +1,108 @@
+"""The client's side of the Redis protocol, which every command and client shares."""
+
+import asyncio
+import json
+import uuid
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+from weakref import WeakSet
+
+from redis.exceptions import RedisError
+
+from specfleet.client.delivered import Event
+from specfleet.client.multiplex import Multiplexer
+from specfleet.client.patience import Patience
+from specfleet.client.remote_request import RemoteRequest, encode
+from specfleet_common.errors import RequestError
+from specfleet_common.grammar.constraint import translate
+from specfleet_common.protocol.entry import read_entry
+from specfleet_common.protocol.request import Request, is_valid_id
+from specfleet_common.redis.streams import Streams
+
+_GOODBYE_S = 2.0
+
+
+def check(request: Mapping[str, Any], *, compiles: bool = False) -> Request | RequestError:
+    """Makes the fleet's checks that need no model; with `compiles`, those of a constraint too."""
+    checked = read_entry([(b"json", encode(request))]).request
+    if compiles and isinstance(checked, Request) and (constraint := checked.constraint()):
+        try:
+            translate(constraint)
+        except RequestError as error:
+            return error
+    return checked
+
+
+class Session:
+    """Carries any number of requests at once. Make one for each event loop, and share it.
+
+    `patience_s` is how long Redis may be away before a request is `unavailable`; None is for ever.
+    `pause_s` goes between reads, for a reader that wants little load more than prompt tokens.
+    """
+
+    def __init__(
+        self, streams: Streams, *, patience_s: float | None = None, pause_s: float = 0.0
+    ) -> None:
+        self.streams, self._patience_s = streams, patience_s
+        self._multiplexer = Multiplexer(streams, pause_s)
+        self._calls: WeakSet[RemoteRequest] = WeakSet()
+        self._cancels: set[asyncio.Task[None]] = set()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self._multiplexer.aclose()
+        for call in list(self._calls):
+            call.close()
+        if self._cancels:
+            await asyncio.wait(self._cancels, timeout=_GOODBYE_S)
+        for task in self._cancels:
+            task.cancel()
+
+    async def send(
+        self, request: Mapping[str, Any], *, bulk: bool = False, keep: bool = False
+    ) -> RemoteRequest:
+        """Queues a request. Closing its call early cancels it, unless `keep` is set."""
+        # With an id, an XADD whose reply was lost is safe to send again.
+        body = {**request, "id": uuid.uuid4().hex} if request.get("id") is None else dict(request)
+        request_id = body["id"] if is_valid_id(body["id"]) else ""
+        on_abandon = None if keep else self._cancel_soon
+        call = RemoteRequest(
+            self.streams, self._multiplexer, self._patience_s, request_id, on_abandon
+        )
+        self._calls.add(call)
+        await call.send(body, bulk=bulk)
+        return call
+
+    async def run(
+        self, request: Mapping[str, Any], *, bulk: bool = False, keep: bool = False
+    ) -> Event:
+        """The request's `done` or `error`."""
+        return await (await self.send(request, bulk=bulk, keep=keep)).last()
+
+    def resume(self, request_id: str) -> RemoteRequest:
+        """A request that was sent before, from its first event. Closing it cancels nothing."""
+        return RemoteRequest(self.streams, self._multiplexer, self._patience_s, request_id, None)
+
+    async def cancel(self, request_id: str) -> None:
+        """Raises RequestError if Redis stays away."""
+        add = partial(self.streams.redis.xadd, self.streams.keys.cancel, {"id": request_id})
+        await Patience(self._patience_s).repeat(add)
+
+    async def fleet(self) -> dict[str, Any] | None:
+        """What the fleet says of itself; None if no orchestrator is up. Raises RedisError."""
+        text = await self.streams.redis.get(self.streams.keys.fleet)
+        return json.loads(text) if text else None
+
+    def _cancel_soon(self, request_id: str) -> None:
+        """In a task of its own, because the caller's may be cancelled at every await."""
+
+        async def try_to_cancel() -> None:
+            with suppress(RequestError, RedisError):
+                await self.cancel(request_id)
+
+        self._cancels.add(task := asyncio.create_task(try_to_cancel()))
+        task.add_done_callback(self._cancels.discard)

@@ -1,0 +1,138 @@
+"""Reads the files that users name, however their editor saved them."""
+
+import io
+import json
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from specfleet_common.errors import FatalError, first_line
+
+_WRAPPER = {"schema", "name", "description", "strict"}
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_BLANKS = re.compile(r"\s*")
+_SLIPS = {
+    "```": "remove the Markdown fence",
+    "//|/\\*|#": "JSON has no comments",
+    "['\u201c\u201d]": "JSON needs straight double quotes",
+    "\0": "it looks like UTF-16 without a byte-order mark; save it as UTF-8",
+}
+
+
+def read_text(file: Path | None) -> str:
+    """None is standard input."""
+    with _open(file, errors="strict", newline="") as text:
+        return text.read()
+
+
+def read_json_lines(file: Path | None) -> Iterator[tuple[int, Any]]:
+    """Each value with its line number, or a ValueError in place of one that cannot be read.
+
+    An array, or objects spread over several lines, is read whole, and its items are numbered.
+    """
+    with _open(file, errors="surrogateescape", newline=None) as text:
+        # Files joined by `cat` have a byte-order mark at each seam.
+        lines: Iterator[tuple[int, str]] = enumerate((ln.lstrip("\ufeff") for ln in text), 1)
+        number, first = next(((n, line) for n, line in lines if line.strip()), (1, ""))
+        lines = chain([(number, first)], lines)
+        if first.strip() == "{" or first.lstrip().startswith("["):
+            rest = list(lines)
+            document = "\n" * (number - 1) + "".join(line for _, line in rest)
+            if (items := _read_document(document, _name(file))) is not None:
+                yield from enumerate(items, 1)
+                return
+            lines = iter(rest)
+        yield from ((number, _read_line(line)) for number, line in lines if line.strip())
+
+
+def parse_json(text: str, name: object) -> Any:
+    try:
+        return json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise FatalError(f"{name} is not JSON: {first_line(error)}{_hint(error)}") from None
+
+
+def read_response_format(file: Path) -> dict[str, Any]:
+    """The file holds a schema, or one in either of the wrappers that OpenAI's API puts round it.
+
+    Read as a schema, a wrapper would be only unknown keywords, and would allow anything.
+    """
+    value = parse_json(read_text(file), file)
+    if isinstance(value, dict) and value.get("type") == "json_schema":
+        return value
+    if isinstance(value, dict) and {"schema"} <= value.keys() <= _WRAPPER:
+        return {"type": "json_schema", "json_schema": value}
+    return {"type": "json_schema", "json_schema": {"schema": value}}
+
+
+@contextmanager
+def _open(file: Path | None, *, errors: str, newline: str | None) -> Iterator[io.TextIOWrapper]:
+    try:
+        with file.open("rb") if file else open(sys.stdin.fileno(), "rb", closefd=False) as data:
+            encoding = "utf-16" if data.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+            with io.TextIOWrapper(data, encoding, errors, newline) as text:
+                yield text
+    except OSError as error:
+        raise FatalError(f"cannot read {_name(file)}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise FatalError(f"{_name(file)} is not {error.encoding} at byte {error.start}") from None
+
+
+def _read_line(line: str) -> Any:
+    if found := _UNDECODED.search(line):
+        return ValueError(f"is not UTF-8 at column {found.start() + 1}; save the file as UTF-8")
+    try:
+        return json.loads(line.rstrip().removesuffix(","))
+    except json.JSONDecodeError as error:
+        problem = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        return ValueError(f"is not JSON: {problem}{_hint(error)}")
+    except (ValueError, RecursionError) as error:
+        return ValueError(f"cannot be read: {first_line(error)}")
+
+
+def _read_document(text: str, name: str) -> list[Any] | None:
+    """None if it is JSON Lines after all, which a bad line happens to open."""
+    values, at, decoder = [], 0, json.JSONDecoder()
+    try:
+        while (at := _BLANKS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
+            value, at = decoder.raw_decode(text, at)
+            values.append(value)
+    except (ValueError, RecursionError) as error:
+        if not any(line.startswith("{") and is_json(line) for line in text.split("\n")):
+            raise FatalError(f"{name} is not JSON: {first_line(error)}{_hint(error)}") from None
+        return None
+    if found := _UNDECODED.search(text):
+        number = text.count("\n", 0, found.start()) + 1
+        raise FatalError(f"{name} is not UTF-8 at line {number}; save it as UTF-8")
+    if isinstance(values[0], list):
+        return values[0] if len(values) == 1 else None
+    return values
+
+
+def is_json(text: str | bytes) -> bool:
+    with suppress(ValueError, RecursionError):
+        json.loads(text)
+        return True
+    return False
+
+
+def _hint(error: Exception) -> str:
+    """The parser says what it expected; this says what people tend to write there."""
+    if isinstance(error, json.JSONDecodeError):
+        before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+        for pattern, hint in _SLIPS.items():
+            if re.match(pattern, rest):
+                return f"; {hint}"
+        if before.endswith(",") and rest.startswith(("}", "]")):
+            return "; remove the comma before it"
+        if not rest:
+            return "; it ends too soon" if before else "; it is empty"
+    return ""
+
+
+def _name(file: Path | None) -> str:
+    return str(file or "standard input")

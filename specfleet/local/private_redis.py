@@ -1,0 +1,77 @@
+"""A local fleet's Redis, as a process: `python -m specfleet.local.private_redis PORT [FOLDER]`."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import nullcontext, suppress
+from pathlib import Path
+
+from specfleet.local import signals
+
+_SYNC_S = 4.0
+# Not said of a log that is damaged elsewhere, which trimming would cost its later writes.
+_CUT_SHORT = "Unexpected end of file reading the append only file"
+
+
+def find_server() -> str | None:
+    return shutil.which("redis-server") or shutil.which("valkey-server")
+
+
+def serve(port: int, folder: str = "") -> int:
+    if server := find_server():
+        return _run_server(server, port, folder)
+    from specfleet.local.fallback_redis import FallbackRedis
+
+    FallbackRedis(port).serve_forever()
+    return 0
+
+
+def _run_server(server: str, port: int, folder: str) -> int:
+    """As our child, because Redis could not notice by itself that the launcher has died."""
+    # Never in the working directory, or it would load a dump.rdb that lies there.
+    with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="specfleet-") as at:
+        options = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", at]
+        options += ["--appendonly", "yes" if folder else "no", "--loglevel", "warning"]
+        code, output = _run([server, *options, "--aof-load-truncated", "no"])
+        if code and _CUT_SHORT in output:
+            _trim_log(server, Path(at))
+            code, output = _run([server, *options])
+    if code:
+        last_line = next(reversed(output.strip().splitlines()), f"code {code}")
+        print(f"error: {server} ended: {last_line}", file=sys.stderr)
+    return 1 if code else 0
+
+
+def _trim_log(server: str, folder: Path) -> None:
+    """Redis would skip a torn transaction but keep it in the log, and run it at the next start."""
+    # Only the last part: given the manifest, Valkey 9 fails to read its own first one.
+    parts = folder.glob("*/appendonly.aof.*.incr.aof")
+    if last := max(parts, key=lambda part: int(part.name.split(".")[2]), default=None):
+        command = ["redis-check-aof", "--fix", str(last)]  # the server, by another name
+        subprocess.run(command, executable=server, input=b"y\n", capture_output=True)
+
+
+def _run(command: list[str]) -> tuple[int, str]:
+    process = subprocess.Popen(
+        command,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+        text=True,
+    )
+    try:
+        output, _ = process.communicate()
+    finally:
+        process.terminate()  # it syncs its log first
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_SYNC_S)
+        process.kill()
+        process.wait()
+    return process.returncode, output
+
+
+if __name__ == "__main__":
+    with suppress(signals.Stopped):
+        signals.stop_on_signals()
+        sys.exit(serve(int(sys.argv[1]), *sys.argv[2:]))

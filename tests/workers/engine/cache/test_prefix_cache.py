@@ -1,0 +1,92 @@
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from specfleet_workers.engine.batch import Chunk
+from specfleet_workers.engine.cache.pages import PAGE_SIZE, Pages
+from specfleet_workers.engine.cache.sequence import Sequence
+from tests.support import models
+
+PREFIX = list(range(10, 60))
+
+
+def load(folder, num_pages, **settings):
+    return models.load(folder, kv_cache_gb=(num_pages * PAGE_SIZE + 1) * 512 / 1e9, **settings)
+
+
+def read(engine, folder, sequence, base, tokens):
+    """Returns the rows that it took, or None if there was no room."""
+    sequence.commit(base, tokens)
+    sequence.borrow()
+    if not sequence.reserve(0):
+        return None
+    (logits,) = engine.run([Chunk(sequence, num_rows := sequence.num_uncached)])
+    expected = models.stock_logits(folder, sequence.tokens)
+    torch.testing.assert_close(logits[0], expected, atol=2e-4, rtol=0)
+    return num_rows
+
+
+def rows_for(engine, folder, tokens, salt=""):
+    num_rows = read(engine, folder, sequence := Sequence(engine.cache, salt), 0, tokens)
+    sequence.evict()
+    return num_rows
+
+
+def test_whole_pages_of_a_prefix_are_not_read_again(tiny):
+    engine = load(tiny, 64)
+    assert rows_for(engine, tiny, PREFIX) == 50
+    assert rows_for(engine, tiny, [*PREFIX, 7]) == 3
+    assert rows_for(engine, tiny, PREFIX[:48]) == 16  # the last token's row gives the logits
+    assert rows_for(engine, tiny, [*PREFIX[:20], 7, *PREFIX[21:]]) == 34
+    assert rows_for(engine, tiny, [7, *PREFIX[1:]]) == 50
+
+
+def test_a_salt_or_the_setting_keeps_requests_apart(tiny):
+    engine, without = load(tiny, 64), load(tiny, 64, prefix_cache=0)
+    assert [rows_for(engine, tiny, PREFIX, salt) for salt in ("", "a", "b", "a")] == [50, 50, 50, 2]
+    assert [rows_for(without, tiny, PREFIX) for _ in range(2)] == [50, 50]
+
+
+def test_the_oldest_prefix_is_forgotten_first_and_from_its_end(tiny):
+    engine = load(tiny, 10, prefix_cache=0.5)
+    for first in (5, 6):
+        rows_for(engine, tiny, [first, *PREFIX])
+    assert engine.cache.pages.num_free == 10
+    assert rows_for(engine, tiny, [6, *PREFIX]) == 51 - 48
+    assert rows_for(engine, tiny, [5, *PREFIX]) == 51 - 32
+
+
+@pytest.fixture(scope="module", params=["auto", "portable"])
+def crowded(request, tiny):
+    return load(tiny, 8, kernel=request.param)
+
+
+@settings(max_examples=20)
+@given(st.data())
+def test_sequences_that_share_and_rewrite_pages_never_disturb_each_other(tiny, crowded, data):
+    engine = crowded
+    sequences = [Sequence(engine.cache) for _ in range(3)]
+    for _ in range(10):
+        sequence = data.draw(st.sampled_from(sequences))
+        if data.draw(st.integers(0, 4)) == 0:
+            sequence.evict()
+        length = data.draw(st.sampled_from([15, 16, 17, 32, 33, 48, 50]))
+        tokens = PREFIX[:length]
+        tokens[data.draw(st.sampled_from([0, 14, -1]))] += data.draw(st.integers(0, 1))
+        read(engine, tiny, sequence, 0, tokens)
+    for sequence in sequences:
+        sequence.evict()
+    assert engine.cache.pages.num_free == 8
+
+
+def test_without_runs_no_more_pages_are_ever_touched_than_are_held():
+    pool, highest = Pages(1000, idle_share=0.1, needs_runs=False), 0
+    for request in range(200):
+        pages = []
+        assert pool.grow(pages, (1 + request % 20) * PAGE_SIZE)
+        highest = max(highest, *pages)
+        for page in pages:
+            pool.publish(page, f"{request} {page}".encode())
+        pool.free(pages)
+    assert highest < 100 + 20

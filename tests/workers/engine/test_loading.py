@@ -1,0 +1,164 @@
+import json
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+
+from specfleet_common.errors import FatalError
+from specfleet_workers.engine.backends import probe
+from specfleet_workers.engine.backends.torch import kernels
+from specfleet_workers.engine.batch import Chunk
+from specfleet_workers.engine.cache import memory
+from specfleet_workers.engine.cache.sequence import Sequence
+from tests.support import models
+
+PROMPT = list(range(10, 30))
+
+
+def logits_of(engine):
+    sequence = Sequence(engine.cache)
+    sequence.commit(0, PROMPT)
+    sequence.reserve(0)
+    return engine.run([Chunk(sequence, len(PROMPT))])[0][0].cpu()
+
+
+def ranked(candidates, wanted="auto"):
+    return [k.name for k in probe.rank_kernels(candidates, wanted, torch.float32, 64, 4096)]
+
+
+def needs(kernel):
+    if kernel.name not in ranked([kernel, kernels.PORTABLE]):
+        pytest.skip(f"this machine has no {kernel.name} kernel")
+
+
+@pytest.fixture(scope="module")
+def narrow(tmp_path_factory):
+    return models.save(models.random_model("qwen2").bfloat16(), tmp_path_factory.mktemp("narrow"))
+
+
+@pytest.mark.parametrize("kernel", [kernels.NATIVE, kernels.FP16, kernels.ONEDNN, kernels.PORTABLE])
+def test_each_exact_kernel_equals_transformers(narrow, kernel):
+    needs(kernel)
+    engine = models.load(narrow, kernel=kernel.name)
+    assert engine.kernel == kernel.name
+    expected = models.stock_logits(narrow, PROMPT)
+    torch.testing.assert_close(logits_of(engine), expected, atol=1e-4, rtol=0)
+
+
+def test_lossy_choices_stay_close(narrow):
+    needs(kernels.INT8)
+    expected = models.stock_logits(narrow, PROMPT)
+    for options in ({"drafter": True, "kernel": "int8"}, {"dtype": "bfloat16"}):
+        assert (
+            torch.cosine_similarity(logits_of(models.load(narrow, **options)), expected, 0) > 0.97
+        )
+
+
+def test_weights_that_float16_would_change_take_another_kernel(tiny, tmp_path):
+    needs(kernels.FP16)
+    assert "fp16" not in models.load(tiny, kernel="fp16").kernel  # a float32 checkpoint
+    model = models.random_model().bfloat16()
+    model.lm_head.weight.data[7, 0] = 1e6
+    engine = models.load(folder := models.save(model, tmp_path), kernel="fp16")
+    assert engine.kernel.startswith("fp16+")
+    expected = models.stock_logits(folder, PROMPT)
+    torch.testing.assert_close(logits_of(engine), expected, atol=1e-4, rtol=1e-4)
+
+
+def test_the_probe_passes_over_kernels_that_are_missing_or_wrong():
+    missing = replace(kernels.FP16, pack=lambda weight, bias: torch.ops.quantized.no_such_operator)
+    wrong = replace(kernels.ONEDNN, pack=lambda weight, bias: lambda x: x @ weight.T + 1)
+    assert ranked([missing, wrong, kernels.PORTABLE]) == ["portable"]
+    with pytest.raises(FatalError, match=r"fp16 kernel does not run.*these do: portable"):
+        ranked([missing, kernels.PORTABLE], wanted="fp16")
+
+
+@pytest.mark.parametrize(("seconds", "best"), [(1.2, "first"), (2.0, "portable")])
+def test_a_larger_kernel_has_to_be_clearly_faster(monkeypatch, seconds, best):
+    first = replace(kernels.PORTABLE, name="first")
+    monkeypatch.setattr(probe, "_time", lambda *_: {first: seconds, kernels.PORTABLE: 1.0})
+    assert ranked([first, kernels.PORTABLE])[0] == best
+
+
+def test_the_cache_keeps_to_its_budget_and_limits_the_context(tiny):
+    bytes_per_token = 2 * 2 * 2 * 16 * 4  # keys and values, layers, heads, width, float32
+    engine = models.load(tiny, kv_cache_gb=70 * bytes_per_token / 1e9)
+    assert engine.cache.capacity == engine.max_context == 64
+
+
+@pytest.mark.parametrize(
+    ("options", "num_tokens"),
+    [({}, 1600), ({"drafter": True}, 480), ({"kv_cache_fraction": 0.9}, 2880)],
+)
+def test_the_cache_takes_its_fraction_of_free_memory(tiny, monkeypatch, options, num_tokens):
+    monkeypatch.setattr(memory, "free_bytes", lambda device: 3201 * 512)
+    assert models.load(tiny, kv_cache_gb=None, **options).cache.capacity == num_tokens
+
+
+def test_a_fraction_too_small_for_a_page_is_named(tiny):
+    with pytest.raises(FatalError, match=r"kv_cache_fraction of 1e-12 .* holds no page"):
+        models.load(tiny, kv_cache_gb=None, kv_cache_fraction=1e-12)
+
+
+def test_longrope_is_held_to_its_original_context(tmp_path):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
+    model = models.random_model("phi3", original_max_position_embeddings=32, rope_parameters=rope)
+    engine = models.load(folder := models.save(model, tmp_path))
+    assert engine.max_context == 32
+    expected = models.stock_logits(folder, PROMPT)
+    torch.testing.assert_close(logits_of(engine), expected, atol=1e-4, rtol=0)
+
+
+def test_the_fingerprint_tells_weights_and_dtypes_apart(tiny, useless):
+    loads = [(tiny, "auto"), (tiny, "float32"), (tiny, "bfloat16"), (useless, "auto")]
+    same, *others = [models.load(folder, dtype=dtype).fingerprint for folder, dtype in loads]
+    assert same == others[0]
+    assert len(set(others)) == 3
+
+
+def drop_a_weight(folder):
+    weights = load_file(folder / "model.safetensors")
+    del weights["model.norm.weight"]
+    save_file({name: tensor.clone() for name, tensor in weights.items()}, folder / "other")
+    (folder / "other").replace(folder / "model.safetensors")
+
+
+def change_architecture(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"model_type": "lfm2"}))
+
+
+@pytest.mark.parametrize(
+    ("damage", "problem"),
+    [
+        (lambda folder: (folder / "config.json").unlink(), "no config.json"),
+        (lambda folder: (folder / "config.json").write_text("{"), "JSON"),
+        (lambda folder: (folder / "model.safetensors").unlink(), "model.safetensors"),
+        (lambda folder: (folder / "model.safetensors").write_bytes(b"cut"), "header"),
+        (lambda folder: [file.unlink() for file in folder.glob("tokenizer*")], "tokenizer"),
+        (drop_a_weight, "lacks 1 weights, such as model.norm.weight"),
+        (change_architecture, "'lfm2' is not supported"),
+    ],
+)
+def test_a_model_that_cannot_be_loaded_gets_one_line(tmp_path, damage, problem):
+    damage(Path(models.save(models.random_model(), tmp_path)))
+    with pytest.raises(
+        FatalError, match=f"^cannot load the model {tmp_path}: .*{problem}"
+    ) as error:
+        models.load(str(tmp_path))
+    assert "\n" not in str(error.value)
+
+
+def test_a_gpu_that_is_not_there_is_named(tiny):
+    with pytest.raises(FatalError, match="cuda:99 is not available"):
+        models.load(tiny, device="cuda:99")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafter", [False, True])
+def test_cuda_runs_in_the_checkpoints_dtype(narrow, drafter):
+    engine = models.load(narrow, drafter, device="cuda")
+    assert engine.cache.layers[0][0].dtype == torch.bfloat16
+    assert torch.cosine_similarity(logits_of(engine), models.stock_logits(narrow, PROMPT), 0) > 0.97

@@ -1,0 +1,160 @@
+"""A pass waits for the device once, whatever its requests ask for."""
+
+import warnings
+from dataclasses import replace
+from unittest.mock import patch
+
+import pytest
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from specfleet_common.drafting.tree import ROOT, TokenTree
+from specfleet_common.errors import FatalError
+from specfleet_common.grammar.compiler import GrammarCompiler
+from specfleet_common.protocol.messages import Verified
+from specfleet_common.sampling import Draws, Sampling
+from specfleet_workers.draft import Drafter
+from specfleet_workers.engine.cache.kv_cache import KVCache, KVShape
+from specfleet_workers.engine.cache.pages import Pages
+from specfleet_workers.engine.transfer import Deferred, download
+from specfleet_workers.target import Target
+from tests.support import models
+from tests.support.scheduling import Harness, constrained, draft, verify
+
+CPU = torch.device("cpu")
+TREE = TokenTree([7, 8, 9], [ROOT, ROOT, 1], [0.0] * 3, [False] * 3)
+SAMPLINGS = [
+    Sampling(300),
+    Sampling(300, 1, 0.8, top_p=0.9, top_logprobs=2),
+    Sampling(300, 2, 0.7, top_k=20, top_p=0.8, min_p=0.05, repetition_penalty=1.05),
+    Sampling(300, 3, 1.0, presence_penalty=1, logit_bias=((4, 2.0),)),
+    Sampling(300, min_tokens=9, end_tokens=(2,)),
+    Sampling(300, 4, 1.0, verification="rejection"),
+]
+
+
+class Waits(TorchFunctionMode):
+    """Counts what would wait for a GPU. The meta device stands in for one, and holds no values."""
+
+    def __init__(self, byte):
+        super().__init__()
+        self.count, self._byte = 0, byte  # what comes down in place of values
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        kwargs, name = kwargs or {}, function.__name__
+        is_on_device = bool(args) and isinstance(args[0], Tensor) and args[0].is_meta
+        if name == "cpu" and is_on_device:
+            self.count += 1
+            return torch.full_like(args[0], self._byte, device="cpu")
+        output = function(*args, **kwargs)  # reading a value raises
+        if name in ("__getitem__", "__setitem__") and is_on_device:
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            self.count += any(isinstance(own, list) for own in index)
+        elif isinstance(output, Tensor) and output.is_meta:
+            self.count += name in ("tensor", "new_tensor", "as_tensor")
+        on_host = [x for x in tree_leaves(args) if isinstance(x, Tensor) and not x.is_meta]
+        if on_host and (is_on_device or getattr(output, "is_meta", False)):
+            self.count += not kwargs.get("non_blocking")
+        return output
+
+
+def jobs(role):
+    draws = [Draws([], [7, 8], [0.0, 0.0], [8, 7])]
+    for number, sampling in enumerate(SAMPLINGS * 2):
+        job = draft(str(number), [5, 6, number])
+        if role is Target:
+            job = verify(str(number), [5, 6, number], tree=TREE).model_copy(update={"draws": draws})
+        if number >= len(SAMPLINGS):
+            job = constrained(job, r"\[[0-9]*\]")
+        yield job.model_copy(update={"setup": replace(job.setup, sampling=sampling)})
+
+
+def about_to_run(folder, role, **options):
+    compiler = GrammarCompiler(models.tokenizer_of(folder), 300, [models.EOS])
+    harness = Harness(folder, role, compile_grammar=compiler.start, kernel="portable", **options)
+    for job in jobs(role):
+        harness.scheduler.receive(job)
+    for session in harness.scheduler._sessions.values():
+        if session.context.start:
+            session.context.start.result()
+    harness.engine.cache.move([1], [0])
+    return harness
+
+
+@pytest.mark.parametrize("role", [Target, Drafter])
+@pytest.mark.parametrize("family", ["qwen2", "gemma2"])
+def test_a_pass_of_every_kind_of_request_makes_one_transfer(role, family, tmp_path):
+    with patch("specfleet_workers.engine.loading._use_device", return_value=torch.device("meta")):
+        harness = about_to_run(models.save(models.random_model(family), tmp_path), role)
+    with Waits(byte=role is Target) as waits:
+        harness.scheduler.step()
+    assert [len(rows) for rows in harness.passes] == [2 * len(SAMPLINGS)]
+    assert waits.count == 1
+    # Zeros in place of the values make no valid draws. Nothing else may fail.
+    failures = [getattr(reply, "reason", "") for reply in harness.scheduler.take_replies()]
+    assert sum(map(bool, failures)) == (2 if role is Drafter else 0), failures
+    assert all("Draws" in reason for reason in failures if reason)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("role", [Target, Drafter])
+def test_cuda_itself_counts_one_wait_a_pass(tiny, role):
+    harness = about_to_run(tiny, role, device="cuda")
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        try:
+            harness.scheduler.step()
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+    assert sum("called a synchronizing" in str(own.message) for own in caught) == 1
+    assert not any(hasattr(reply, "reason") for reply in harness.scheduler.take_replies())
+
+
+@pytest.mark.gpu
+def test_a_gpu_samples_what_a_cpu_does(tiny):
+    on_cpu, on_gpu = (about_to_run(tiny, Target, device=name).ask() for name in ("cpu", "cuda"))
+    assert {type(reply) for reply in on_gpu} == {Verified}
+    assert [(r.path, r.bonus) for r in on_gpu] == [(r.path, r.bonus) for r in on_cpu]
+
+
+def test_values_of_any_dtype_and_shape_come_down_unchanged():
+    flags, table = torch.tensor([True, False, True]), torch.arange(6).view(2, 3)
+    groups = [
+        [flags, torch.tensor([2**62 + 1])],
+        [],
+        [torch.empty(3, 0), torch.tensor([[1.5, -torch.inf], [0.1, 3]]).T],
+        [table[:1, 1], table[:, 1], flags],
+    ]
+    values = [Deferred(group, lambda *lists: list(lists)) for group in groups]
+    *finishes, last = download([*values, Deferred([flags], list, slice(1, 3))], CPU)
+    assert [finish() for finish in finishes] == [[own.tolist() for own in g] for g in groups]
+    assert last() == [False, True]
+    assert download([], CPU) == []
+
+
+@pytest.mark.parametrize("turns_keys", [False, True])
+def test_moves_that_wait_for_a_pass_end_as_they_would_one_by_one(turns_keys):
+    cache = KVCache(KVShape(1, 1, 1, torch.float32, turns_keys), Pages(2, 0), CPU)
+    for pool in cache.layers[0]:
+        pool.view(-1).copy_(torch.arange(cache.num_slots))
+    expected = list(range(cache.num_slots))
+    for sources, destinations in ([16, 17, 20], [15, 16, 17]), ([16, 17], [16, 15]), ([15], [3]):
+        cache.move(sources, destinations)
+        for destination, value in zip(destinations, [expected[s] for s in sources], strict=True):
+            expected[destination] = value
+    cache.settle()
+    assert cache.settle() == ([], [])
+    assert [pool.view(-1).tolist() for pool in cache.layers[0]] == [expected] * 2
+
+
+def test_a_device_that_has_failed_ends_the_worker_and_blames_no_request(tiny):
+    def fail(batch):
+        raise torch.AcceleratorError("CUDA error: an illegal memory access was encountered")
+
+    target = Harness(tiny)
+    target.sabotage = fail
+    with pytest.raises(FatalError, match="the device failed: CUDA error: an illegal"):
+        target.ask(verify("a", [5]))
+    assert target.scheduler.take_replies() == []

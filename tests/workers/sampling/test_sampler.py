@@ -1,0 +1,130 @@
+"""Requests that are sampled together against each one alone."""
+
+import weakref
+from dataclasses import replace
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from specfleet_common.drafting.tree import ROOT, TokenTree
+from specfleet_common.grammar.compiler import GrammarCompiler
+from specfleet_common.protocol.messages import Failed
+from specfleet_common.sampling import Sampling
+from specfleet_workers.context import Context
+from specfleet_workers.draft import Drafter
+from specfleet_workers.sampling import sampler, verification
+from specfleet_workers.scheduler.scheduler import RUNNING_S
+from specfleet_workers.target import Target
+from tests.support import models
+from tests.support.scheduling import Harness, constrained, draft, verify
+
+PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": 0.3}
+SAMPLINGS = [
+    Sampling(300, top_logprobs=2, min_tokens=3, end_tokens=(2,), **PENALTIES),
+    Sampling(300, 0, 0.7, top_k=4, top_p=0.9, logit_bias=((7, 9.0), (8, 9.0)), **PENALTIES),
+    Sampling(300, 0, 1.0, verification="rejection"),
+]
+
+
+def jobs(role, samplings, count):
+    """Of different seeds, prompts, outputs so far and trees, and some with a grammar."""
+    for number in range(count):
+        tokens, size = [7, 8, 20 + number, 8, 9][: 2 + number % 4], number % 5
+        tree = TokenTree([7, 8, 8, 7], [ROOT, ROOT, 0, 1], [0.0] * 4, [False] * 4)
+        job = draft(str(number), tokens)
+        if role is Target:
+            job = verify(str(number), tokens, tree=tree.subtree(range(size)))
+        if number % 5 == 0:
+            job = constrained(job, "[a-z%&]*")
+        sampling = replace(samplings[number // 2 % len(samplings)], seed=number)
+        yield job.model_copy(update={"setup": replace(job.setup, sampling=sampling)})
+
+
+def harness_of(folder, role):
+    compiler = GrammarCompiler(models.tokenizer_of(folder), 300, [models.EOS])
+    return Harness(folder, role, compile_grammar=compiler.start)
+
+
+@pytest.mark.parametrize("role", [Target, Drafter])
+def test_a_request_gets_in_a_group_what_it_gets_alone(tiny, role, monkeypatch):
+    def replies(max_logits):
+        monkeypatch.setattr(sampler, "_MAX_CPU_LOGITS", max_logits)
+        harness = harness_of(tiny, role)
+        for job in jobs(role, SAMPLINGS, 32):
+            harness.scheduler.receive(job)
+        for session in harness.scheduler._sessions.values():
+            if session.context.start:
+                session.context.start.result()  # so that the passes are the same
+        return {own.request: own.model_dump(exclude={"busy_s"}) for own in harness.ask()}
+
+    alone = replies(1)
+    assert len(alone) == 32
+    assert not any("reason" in reply for reply in alone.values())
+    assert role is Drafter or any(len(reply["path"]) == 2 for reply in alone.values())
+    assert replies(3000) == replies(2**20) == alone
+
+
+class Operations(TorchDispatchMode):
+    count = 0
+
+    def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
+        self.count += 1
+        return operation(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("role", [Target, Drafter])
+def test_more_requests_of_one_kind_take_no_more_operations(tiny, role, monkeypatch):
+    counts = []
+
+    def counting(*arguments):
+        with Operations() as operations:
+            finishes = sampler.sample(*arguments)
+        counts.append(operations.count)
+        return finishes
+
+    monkeypatch.setattr("specfleet_workers.scheduler.scheduler.sample", counting)
+    for count in (3, 24):
+        harness = harness_of(tiny, role)
+        for job in jobs(role, SAMPLINGS[1:2], count):
+            if not job.setup.grammar:
+                harness.scheduler.receive(job)
+        harness.scheduler.step()
+    assert counts[0] == counts[1]
+
+
+def test_a_request_that_cannot_be_sampled_fails_alone(tiny, monkeypatch):
+    rows = Context.rows
+
+    def poisoned(context, paths):
+        if 66 in context.tokens:
+            raise ValueError("a bad matcher")
+        return rows(context, paths)
+
+    monkeypatch.setattr(Context, "rows", poisoned)
+    replies = Harness(tiny).ask(*(verify(str(token), [5, token]) for token in (65, 66, 67)))
+    assert {own.request: isinstance(own, Failed) for own in replies} == {
+        "65": False,
+        "66": True,
+        "67": False,
+    }
+
+
+def test_a_tree_too_large_to_sample_is_dropped_and_not_the_request(tiny, monkeypatch):
+    process, spoiled = verification.process, []
+
+    def short_of_memory(logits, *arguments):
+        assert not any(own() is not None for own in spoiled)
+        if len(logits) > 1:
+            spoiled.append(weakref.ref(half_done := logits.clone()))
+            raise torch.OutOfMemoryError(f"no room beside {half_done.shape}")
+        return process(logits, *arguments)
+
+    truth = models.stock_greedy(tiny, prompt := list(range(20, 52)), 2)
+    monkeypatch.setattr(verification, "process", short_of_memory)
+    tree = TokenTree(truth[:1], [ROOT], [0.0], [False])
+    target = Harness(tiny)
+    replies = target.ask(verify("tree", prompt, tree=tree), verify("plain", prompt))
+    target.now += RUNNING_S  # a first pass waits for those of running requests
+    replies += target.ask()
+    assert [(own.path, own.bonus) for own in replies] == [([], truth[0])] * 2

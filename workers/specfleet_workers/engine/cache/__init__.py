@@ -1,0 +1,1 @@
+"""The paged KV cache, the prefix cache, and each request's sequence in them."""

@@ -1,0 +1,1 @@
+"""The decoders: what a pass computes."""

@@ -1,0 +1,90 @@
+"""Picks a token for every row of a tree, and follows the tree as far as it carries the picks."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from specfleet_common.drafting.tree import ROOT, TokenTree
+from specfleet_common.sampling import Draws, Logprobs, Sampling
+from specfleet_workers.engine.transfer import Deferred, download, upload
+from specfleet_workers.sampling import rejection
+from specfleet_workers.sampling.logits import Rows, process, score, spans
+
+
+@dataclass(frozen=True)
+class Verdict:
+    path: list[int]
+    bonus: int
+    logprobs: list[Logprobs]  # of the path's tokens and the bonus, if asked for
+
+
+@dataclass(frozen=True)
+class Claim:
+    """One request's tree. Its rows are the root's, then each node's."""
+
+    tree: TokenTree
+    rows: Rows
+    sampling: Sampling
+    draws: Sequence[Draws] = ()
+
+
+def verify(claims: Sequence[Claim], logits: Tensor) -> list[Deferred[Verdict]]:
+    """For requests of one `Sampling.group`."""
+    sampling, requests = claims[0].sampling, [claim.rows for claim in claims]
+    processed = process(logits, requests, sampling)
+    if sampling.rejects:
+        ((rows, draws),) = ((claim.rows, list(claim.draws)) for claim in claims)
+        picks = rejection.pick(processed, rows, draws, sampling, str(len(rows.context)))
+    else:
+        places = [place for claim in claims for place in claim.rows.places(claim.sampling.seed)]
+        picks = score(processed, places, sampling).argmax(1)
+    tensors = [_reached([claim.tree for claim in claims], picks), picks, processed.amax(1)]
+    if sampling.top_logprobs is not None:
+        logprobs = processed.log_softmax(1)
+        top = logprobs.topk(min(sampling.top_logprobs, logprobs.shape[1]))
+        tensors += logprobs.gather(1, picks[:, None])[:, 0], top.indices, top.values
+    return [Deferred(tensors, _verdict, span) for span in spans(requests)]
+
+
+def warm_up(vocab_size: int, device: torch.device) -> None:
+    """A GPU loads each kernel at its first use, which would make the first drafts late."""
+    tree, logits = TokenTree([0], [ROOT], [0.0], [False]), torch.zeros(2, vocab_size, device=device)
+    for top_k in (0, 20):
+        sampling = Sampling(vocab_size, 0, 1.0, top_k, 0.9, repetition_penalty=1.1, top_logprobs=3)
+        claim = Claim(tree, Rows([0], 1, [[], [0]], masks=[1, 1]), sampling)
+        download(verify([claim], logits), device)
+
+
+def _reached(trees: list[TokenTree], picks: Tensor) -> Tensor:
+    """For each row, whether every row above it has picked the token that leads to it."""
+    if not any(trees):
+        return picks.new_ones(len(picks), dtype=torch.bool)
+    steps: list[list[tuple[int, int]]] = []  # for each row, such rows and tokens
+    for tree in trees:
+        steps.append([])
+        root = len(steps) - 1
+        for token, parent in zip(tree.tokens, tree.parents, strict=True):
+            steps.append([*steps[root + 1 + parent], (root + 1 + parent, token)])
+    depth = max(map(len, steps))
+    numbers = [n for own in steps for step in own + [(0, -1)] * (depth - len(own)) for n in step]
+    rows, tokens = upload(numbers, picks.device).view(len(steps), depth, 2).unbind(2)
+    return ((picks[rows] == tokens) | (tokens < 0)).all(1)
+
+
+def _verdict(
+    reached: list[bool], picks: list[int], peaks: list[float], *logprobs: list[Any]
+) -> Verdict:
+    used = [row for row, own in enumerate(reached) if own]  # one path, since siblings differ
+    if not all(math.isfinite(peaks[row]) for row in used):
+        raise ValueError("the model's logits are not finite")
+    scores = [_logprobs(*(table[row] for table in logprobs)) for row in used if logprobs]
+    return Verdict([row - 1 for row in used[1:]], picks[used[-1]], scores)
+
+
+def _logprobs(chosen: float, tokens: list[int], values: list[float]) -> Logprobs:
+    pairs = zip(tokens, values, strict=True)
+    return Logprobs(chosen, [pair for pair in pairs if pair[1] > -torch.inf])

@@ -1,0 +1,1 @@
+"""Decides which jobs share the next pass, and runs it."""

@@ -1,0 +1,158 @@
+"""A worker's process: load the model, join the fleet, then read, run a pass and reply."""
+
+import asyncio
+import time
+from contextlib import closing
+from typing import Literal
+
+import structlog
+from opentelemetry.trace import Tracer
+
+from specfleet_common.grammar.compiler import GrammarCompiler
+from specfleet_common.model.card import ModelCard, load_card
+from specfleet_common.protocol.member import Member, check_drafter, check_fit, new_name
+from specfleet_common.protocol.messages import Ahead, Started
+from specfleet_common.redis.connection import connect
+from specfleet_common.redis.registry import HEARTBEAT_S, Registry
+from specfleet_common.redis.retries import with_retries
+from specfleet_common.settings import Settings, WorkerSettings
+from specfleet_workers.cost_model import probe_costs
+from specfleet_workers.draft import Drafter
+from specfleet_workers.engine.cache.pages import PAGE_SIZE
+from specfleet_workers.engine.engine import Engine
+from specfleet_workers.engine.loading import load_engine
+from specfleet_workers.heartbeat import heartbeat
+from specfleet_workers.mail import Mail
+from specfleet_workers.sampling.verification import warm_up
+from specfleet_workers.scheduler.scheduler import Scheduler
+from specfleet_workers.target import Target
+from specfleet_workers.telemetry.observer import WorkerObserver
+
+WorkerRole = Literal["draft", "target"]
+
+# A pass is stuck after this many times `member_ttl_s`, and this many of the longest expected.
+_STUCK_TTLS, _STUCK_PASSES = 3, 10
+# After Redis has restarted, an owner that is alive says so within this time.
+_OWNER_GRACE_S = 3.0
+
+log = structlog.get_logger()
+
+
+def load_worker(role: WorkerRole, settings: Settings, members: list[Member]) -> "Worker":
+    """Refuses a model that does not fit the fleet before it loads any weights."""
+    own: WorkerSettings = getattr(settings, role)
+    card = load_card(own)
+    check_fit(Member(name="", role=role, model=card.identity), members)
+    alone = all(member.role == "draft" for member in members)
+    if role == "draft" and alone and "model_name" in settings.target.model_fields_set:
+        check_drafter(card.identity, load_card(settings.target).identity)
+    engine = load_engine(card, own, drafter=role == "draft")
+    try:
+        return Worker(role, settings, card, engine)
+    except BaseException:
+        engine.close()
+        raise
+
+
+class Worker:
+    def __init__(
+        self, role: WorkerRole, settings: Settings, card: ModelCard, engine: Engine
+    ) -> None:
+        self.name = new_name(role)
+        self._role, self._settings, self._card, self._engine = role, settings, card, engine
+        self._placement, self._gpu = engine.placement, engine.gpu_name
+        self._cost_model = probe_costs(engine)
+        warm_up(engine.vocab_size, engine.device)
+        self._prefill_chunk: int = getattr(settings, role).prefill_chunk
+        self._scheduler = Scheduler(
+            self.name,
+            engine,
+            Drafter(self.name, engine) if role == "draft" else Target(self.name, engine),
+            self._cost_model,
+            GrammarCompiler(card.tokenizer, card.vocab_size, card.eos_tokens).start,
+            self._prefill_chunk,
+        )
+        self.observer = WorkerObserver(role, self.name, settings, self.describe)
+        self._turned_at = time.monotonic()  # when the serving loop last came round
+
+    def describe(self) -> Member:
+        engine = self._engine
+        return Member(
+            name=self.name,
+            role=self._role,
+            model=self._card.identity,
+            load=len(self._scheduler),
+            metrics_url=self.observer.monitor.url,
+            fingerprint=engine.fingerprint,
+            device=str(engine.device),
+            gpu=self._gpu,
+            dtype=str(engine.cache.shape.dtype).removeprefix("torch."),
+            kernel=engine.kernel,
+            tuning=engine.tuning,
+            max_context=engine.max_context,
+            kv_tokens=engine.cache.capacity,
+            free_kv_tokens=engine.cache.pages.num_free * PAGE_SIZE,
+            prefix_tokens=engine.cache.pages.max_idle * PAGE_SIZE,
+            placement=self._placement,
+            costs=self._cost_model.costs,
+            tree_rows=self._settings.target.tree_rows or 0,
+        )
+
+    async def serve(self, tracer: Tracer) -> None:
+        with closing(self._engine):
+            await self._serve(tracer)
+
+    async def _serve(self, tracer: Tracer) -> None:
+        async with connect(self._settings) as streams:
+            registry = Registry(streams)
+            check_fit(me := self.describe(), await with_retries(registry.members))
+            tuned = {"tuned": str(me.tuning)} if str(me.tuning) else {}
+            log.info("ready", name=me.name, kernel=me.kernel, max_context=me.max_context, **tuned)
+            self._turned_at = time.monotonic()
+            with (
+                self.observer.running(tracer),
+                heartbeat(self._settings, self.describe, self._is_stuck),
+            ):
+                try:
+                    async with asyncio.TaskGroup() as tasks:
+                        tasks.create_task(self._look_around_forever(me, registry))
+                        await self._work_forever(Mail(streams, self.name, tasks))
+                except* Exception as failures:
+                    raise failures.exceptions[0] from None
+
+    async def _work_forever(self, mail: Mail) -> None:
+        """Passes block the event loop. It has little else to do, and a thread would cost time."""
+        scheduler, observer, is_busy = self._scheduler, self.observer, False
+        while True:
+            for message in await mail.take(wait=not is_busy):
+                observer.received(message)
+                scheduler.receive(message)
+            self._turned_at = time.monotonic()
+            is_busy = scheduler.step()
+            if done := scheduler.last_pass:
+                observer.passed(done.parts, done.started_ns, done.ended_ns)
+            for reply in (replies := scheduler.take_replies()):
+                if not isinstance(reply, Ahead | Started):
+                    observer.replied(reply)
+            await mail.send(replies)
+
+    async def _look_around_forever(self, me: Member, registry: Registry) -> None:
+        since: dict[str, float] = {}  # when each owner of our requests was first missed
+        while True:
+            await asyncio.sleep(HEARTBEAT_S)
+            if self._engine.followers:
+                self._engine.followers.check()
+            owners, members = self._scheduler.owners, await with_retries(registry.members)
+            if self._role == "draft":
+                check_fit(me, members)  # it may have started before anyone who knows the target
+                self._cost_model.probe_again_if_unused(self._engine)
+            now = time.monotonic()
+            since = {owner: since.get(owner, now) for owner in owners - {m.name for m in members}}
+            self._scheduler.tidy({owner for owner in since if now - since[owner] > _OWNER_GRACE_S})
+
+    def _is_stuck(self) -> bool:
+        if self._engine.followers and self._engine.followers.have_failed:
+            return True
+        longest_s = self._cost_model.costs(self._prefill_chunk + len(self._scheduler))
+        patience_s = _STUCK_TTLS * self._settings.member_ttl_s + _STUCK_PASSES * longest_s
+        return time.monotonic() - self._turned_at > patience_s
