@@ -9,6 +9,7 @@ import structlog
 
 from specfleet_common.errors import RequestError, first_line
 from specfleet_common.protocol.entry import Submission
+from specfleet_common.protocol.member import Fingerprint
 from specfleet_common.protocol.request import Request
 from specfleet_orchestrator import events
 from specfleet_orchestrator.events import Event
@@ -104,7 +105,8 @@ class Lifecycle:
             state = await self._begin(request, watch, held)
             if state.finish_reason:
                 return state
-            fingerprint, jumps = self.results.events[0]["fingerprint"], self._admission.jumps(state)
+            fingerprint = Fingerprint.parse(self.results.events[0]["fingerprint"]).weights
+            jumps = self._admission.jumps(state)
             watch.started(state)
             # We may have served this entry before Redis lost its tail, and the replies of that
             # time may come back too. Rounds count from 1 again, so the jobs need another name.
@@ -166,7 +168,8 @@ class Lifecycle:
         max_context = admission.card.max_context
         await self._wait_for_target()  # again, since it may have left while a suspect queued
         if target := self._fleet.router.longest_target():
-            fingerprint, max_context = target.fingerprint, min(max_context, target.max_context)
+            fingerprint = str(Fingerprint(target.fingerprint, target.numerics))
+            max_context = min(max_context, target.max_context)
         state = admission.admit(prepared, self.ticket.key, max_context)
         if not target:
             state.finish_reason = "cancelled"

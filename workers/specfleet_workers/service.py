@@ -10,11 +10,19 @@ from opentelemetry.trace import Tracer
 
 from specfleet_common.grammar.compiler import GrammarCompiler
 from specfleet_common.model.card import ModelCard, load_card
-from specfleet_common.protocol.member import Member, check_drafter, check_fit, new_name
+from specfleet_common.protocol.member import (
+    NUMERICS,
+    Member,
+    check_drafter,
+    check_fit,
+    must_outlast,
+    new_name,
+)
 from specfleet_common.protocol.messages import Ahead, Started
 from specfleet_common.redis.connection import connect
 from specfleet_common.redis.registry import HEARTBEAT_S, Registry
 from specfleet_common.redis.retries import with_retries
+from specfleet_common.redis.streams import Streams
 from specfleet_common.settings import Settings, WorkerSettings
 from specfleet_workers.cost_model import probe_costs
 from specfleet_workers.draft import Drafter
@@ -34,6 +42,7 @@ WorkerRole = Literal["draft", "target"]
 _STUCK_TTLS, _STUCK_PASSES = 3, 10
 # After Redis has restarted, an owner that is alive says so within this time.
 _OWNER_GRACE_S = 3.0
+_STAND_BY_POLL_S = 0.2
 
 log = structlog.get_logger()
 
@@ -84,6 +93,7 @@ class Worker:
             load=len(self._scheduler),
             metrics_url=self.observer.monitor.url,
             fingerprint=engine.fingerprint,
+            numerics=NUMERICS,
             device=str(engine.device),
             gpu=self._gpu,
             dtype=str(engine.cache.shape.dtype).removeprefix("torch."),
@@ -99,26 +109,35 @@ class Worker:
         )
 
     async def serve(self, tracer: Tracer) -> None:
-        with closing(self._engine):
-            await self._serve(tracer)
+        with closing(self._engine), self.observer.running(tracer):
+            async with connect(self._settings) as streams:
+                await self._wait_to_join(Registry(streams))
+                await self._serve(streams)
 
-    async def _serve(self, tracer: Tracer) -> None:
-        async with connect(self._settings) as streams:
-            registry = Registry(streams)
-            check_fit(me := self.describe(), await with_retries(registry.members))
-            tuned = {"tuned": str(me.tuning)} if str(me.tuning) else {}
-            log.info("ready", name=me.name, kernel=me.kernel, max_context=me.max_context, **tuned)
-            self._turned_at = time.monotonic()
-            with (
-                self.observer.running(tracer),
-                heartbeat(self._settings, self.describe, self._is_stuck),
-            ):
-                try:
-                    async with asyncio.TaskGroup() as tasks:
-                        tasks.create_task(self._look_around_forever(me, registry))
-                        await self._work_forever(Mail(streams, self.name, tasks))
-                except* Exception as failures:
-                    raise failures.exceptions[0] from None
+    async def _wait_to_join(self, registry: Registry) -> None:
+        """Refuses a fleet of another model, and stands by while another release's targets serve."""
+        me, monitor = self.describe(), self.observer.monitor
+        while True:
+            check_fit(me, members := await with_retries(registry.members))
+            if (others := must_outlast(me, members)) and not monitor.is_standing_by:
+                log.info("waiting for the targets of another release to leave", targets=others)
+            monitor.is_standing_by = bool(others)
+            if not others:
+                return
+            await asyncio.sleep(_STAND_BY_POLL_S)
+
+    async def _serve(self, streams: Streams) -> None:
+        me = self.describe()
+        tuned = {"tuned": str(me.tuning)} if str(me.tuning) else {}
+        log.info("ready", name=me.name, kernel=me.kernel, max_context=me.max_context, **tuned)
+        self._turned_at = time.monotonic()
+        with heartbeat(self._settings, self.describe, self._is_stuck):
+            try:
+                async with asyncio.TaskGroup() as tasks:
+                    tasks.create_task(self._look_around_forever(me, Registry(streams)))
+                    await self._work_forever(Mail(streams, self.name, tasks))
+            except* Exception as failures:
+                raise failures.exceptions[0] from None
 
     async def _work_forever(self, mail: Mail) -> None:
         """Passes block the event loop. It has little else to do, and a thread would cost time."""

@@ -4,7 +4,8 @@ import os
 import secrets
 import socket
 from collections.abc import Iterable
-from typing import Literal
+from dataclasses import dataclass
+from typing import Literal, Self
 
 from pydantic import BaseModel, Field
 
@@ -15,10 +16,35 @@ from specfleet_common.protocol import messages
 from specfleet_common.protocol.placement import Placement
 from specfleet_common.protocol.tuning import Tuning
 
+# Raised by each release that can change the last bit of a logit, or what a fingerprint covers.
+NUMERICS = 1
+
 Role = Literal["orchestrator", "draft", "target"]
 
 
+@dataclass(frozen=True)
+class Fingerprint:
+    """Names all that decides a target's answers. Its text is in each `start` event.
+
+    `weights` is a digest of the checkpoint, dtype and kind of device. Every release works it out
+    in the same way, so a request that one release began can go on under another.
+    """
+
+    weights: str
+    numerics: int = 1
+
+    @classmethod
+    def parse(cls, text: str) -> Self:
+        weights, _, numerics = text.partition(".")
+        return cls(weights, int(numerics or 1))
+
+    def __str__(self) -> str:
+        return self.weights if self.numerics == 1 else f"{self.weights}.{self.numerics}"
+
+
 class Member(BaseModel):
+    """One process of a fleet, as it describes itself in each heartbeat."""
+
     name: str
     role: Role
     model: ModelIdentity
@@ -28,7 +54,8 @@ class Member(BaseModel):
     load: int = 0  # requests that it holds
     metrics_url: str = ""
     # The rest describes workers.
-    fingerprint: str = ""  # the weights, and how they are rounded
+    fingerprint: str = ""  # only `Fingerprint.weights`, which older orchestrators compare too
+    numerics: int = 1
     device: str = ""
     gpu: str = ""  # the card's name
     dtype: str = ""  # of its activations
@@ -50,7 +77,7 @@ class Member(BaseModel):
 
 
 def new_name(role: Role) -> str:
-    """Unique to one start of a process."""
+    """Makes a member's name, which is unique to one start of a process."""
     return f"{role}-{secrets.token_hex(4)}"
 
 
@@ -71,7 +98,20 @@ def check_fit(newcomer: Member, members: Iterable[Member]) -> None:
             )
 
 
+def must_outlast(newcomer: Member, members: Iterable[Member]) -> list[str]:
+    """The targets that have to leave before `newcomer` joins: those with other numerics.
+
+    A request that moved between the two could change its answer at a near tie.
+    """
+    return [
+        other.name
+        for other in members
+        if newcomer.role == other.role == "target" and other.numerics != newcomer.numerics
+    ]
+
+
 def check_drafter(drafter: ModelIdentity, target: ModelIdentity) -> None:
+    """Refuses a drafter whose tokenizer is not the target's."""
     if drafter.token_map != target.token_map:
         raise DrafterRefusedError(
             f"{drafter.name} cannot draft for {target.name}: their tokenizers map tokens "
@@ -80,7 +120,7 @@ def check_drafter(drafter: ModelIdentity, target: ModelIdentity) -> None:
 
 
 def is_ready(members: list[Member]) -> bool:
-    """Whether a request would be served."""
+    """Whether a request would be served: an orchestrator is up, and a target for its model."""
     return any(
         target.serves(orchestrator.model)
         for orchestrator in members

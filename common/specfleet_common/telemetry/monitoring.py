@@ -44,6 +44,8 @@ class Monitor:
     def __init__(self, settings: Settings, role: str) -> None:
         self.registry = CollectorRegistry()
         self.url = ""  # until it serves
+        # One that waits to replace a member is ready, or a rolling update would never stop that.
+        self.is_standing_by = False
         self._settings, self._role = settings, role
         self._turned_at = time.monotonic()
 
@@ -82,7 +84,7 @@ class Monitor:
         problem = None
         if (still_s := time.monotonic() - self._turned_at) > STUCK_S:
             problem = f"the {self._role} has been stuck for {still_s:.0f} s"
-        elif path == "/ready":
+        elif path == "/ready" and not self.is_standing_by:
             problem = asyncio.run(self._why_not_ready(readiness))
         return 503 if problem else 200, f"{problem or 'ok'}\n".encode()
 
