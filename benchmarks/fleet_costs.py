@@ -29,6 +29,7 @@ from specfleet.local.children import Child, stop_children
 from specfleet.local.launcher import local_fleet
 from specfleet.local.private_redis import find_server
 from specfleet_common.errors import FatalError
+from specfleet_common.protocol.events import DoneEvent, ErrorEvent
 from specfleet_common.redis.connection import connect
 from specfleet_common.redis.registry import Registry
 from specfleet_common.settings import Settings, load_settings
@@ -47,11 +48,11 @@ class Fleet:
     session: Session
     orchestrator: psutil.Process
 
-    async def generate(self, context: int, length: int, **more: Any) -> dict[str, Any]:
+    async def generate(self, context: int, length: int, **more: Any) -> DoneEvent:
         body = {"prompt_token_ids": [7] * context, "max_tokens": length, "temperature": 0}
         done = await self.session.run(body | {"ignore_eos": True} | more)
-        if done["type"] == "error":
-            raise FatalError(done["message"])
+        if isinstance(done, ErrorEvent):
+            raise FatalError(done.message)
         return done
 
     async def rate(self, num_requests: int, length: int, **more: Any) -> float:
@@ -107,7 +108,7 @@ async def rounds(base: Settings) -> None:
                     times.append(time.perf_counter())
                 if done.done():
                     break
-            assert (await done)["stats"]["accepted_tokens"] == 100 * len(ACCEPTED)
+            assert (await done).stats["accepted_tokens"] == 100 * len(ACCEPTED)
             gaps[context] += [b - a for a, b in pairwise(times[2:])]
         for context, own in gaps.items():
             median, p99 = (1e3 * statistics.quantiles(own, n=100)[i] for i in (49, 98))
@@ -129,7 +130,7 @@ async def ahead(base: Settings) -> None:
             fleet_of(base, [verify], [step], LINK_S, draft_ahead="always") as overlap,
         ):
             for fleet in (turns, overlap):  # they sleep, so they can run side by side
-                assert len((await fleet.generate(8, 8))["token_ids"]) == 8
+                assert len((await fleet.generate(8, 8)).token_ids) == 8
             length = round(20 / verify[0])
             await asyncio.gather(turns.rate(1, length // 4), overlap.rate(1, length // 4))
             slow, fast = await asyncio.gather(turns.rate(1, length), overlap.rate(1, length))

@@ -14,6 +14,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from specfleet.client.session import Session
 from specfleet.local import signals
 from specfleet.local.launcher import local_fleet
+from specfleet_common.protocol.events import TokensEvent
 from specfleet_common.redis.connection import connect
 from specfleet_common.settings import load_settings
 from specfleet_common.telemetry.logs import configure_logging
@@ -41,7 +42,7 @@ async def decode_s(session: Session, *, is_traced: bool) -> float:
     """The caller's `traceparent` decides whether any role makes spans."""
     parent = f"00-{secrets.token_hex(16)}-{secrets.token_hex(8)}-0{int(is_traced)}"
     call = await session.send(REQUEST | {"traceparent": parent})
-    times = [time.perf_counter() async for event in call if event["type"] == "tokens"]
+    times = [time.perf_counter() async for event in call if isinstance(event, TokensEvent)]
     return times[-1] - times[0]
 
 

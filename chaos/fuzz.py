@@ -15,10 +15,10 @@ from specfleet_common.drafting.tree import TokenTree
 from specfleet_common.errors import RequestError
 from specfleet_common.protocol import messages
 from specfleet_common.protocol.entry import read_entry
+from specfleet_common.protocol.events import ErrorEvent, encode_event
 from specfleet_common.protocol.request import Request
 from specfleet_common.request_setup import RequestSetup
 from specfleet_common.sampling import Draws, Logprobs, Sampling
-from specfleet_orchestrator import events
 
 # An input is a few hundred bytes, and takes well under a millisecond.
 _HANG_CPU_S = 1.0
@@ -56,7 +56,7 @@ def try_entry(rng: random.Random) -> str:
     submission = read_entry(fields)
     (submission.metadata or "").encode()  # what goes back to Redis must be UTF-8
     if isinstance(submission.request, RequestError):
-        return events.error(submission.request)["code"]
+        return encode_event(ErrorEvent.of(submission.request))["code"]
     return "valid"
 
 

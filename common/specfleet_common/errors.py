@@ -3,6 +3,7 @@
 import difflib
 import reprlib
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Literal
 
 from pydantic_core import ErrorDetails
@@ -18,16 +19,34 @@ ErrorCode = Literal[
 ]
 
 
+@dataclass(eq=False)
 class RequestError(Exception):
-    """Ends one request with an `error` event."""
+    """A failure that ends one request with an `error` event.
 
-    def __init__(self, code: ErrorCode, message: str) -> None:
-        super().__init__(message)
-        self.code = code
+    Callers act on `code`, `field` and `limit`. The wording of `detail` is only for people.
+    """
+
+    code: ErrorCode
+    detail: str
+    field: str | None = None  # the path of the request's field that is at fault
+    limit: Literal["context"] | None = None  # what it is too large for, if clients can mend that
+
+    def __str__(self) -> str:
+        return self.detail if self.field is None else f"{self.field}: {self.detail}"
 
     @property
     def retryable(self) -> bool:
         return self.code in ("overloaded", "unavailable", "timeout")
+
+
+def invalid(field: str, detail: str) -> RequestError:
+    """Refuses a field. Its name may be the user's own, and so is cut short."""
+    return RequestError("invalid_request", detail, field[:80])
+
+
+def too_large(field: str, detail: str) -> RequestError:
+    """As `invalid`, for a field that passes a limit."""
+    return RequestError("too_large", detail, field[:80])
 
 
 class FatalError(Exception):

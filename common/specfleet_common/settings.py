@@ -93,7 +93,7 @@ class GatewaySettings(_Section):
     port: int = Field(8000, ge=0, le=65535)
 
 
-class Settings(BaseSettings):
+class RedisSettings(BaseSettings):
     model_config = SettingsConfigDict(
         env_prefix=ENV_PREFIX,
         env_nested_delimiter="_",
@@ -105,8 +105,18 @@ class Settings(BaseSettings):
     )
 
     redis_url: str | None = Field(None, repr=False)
-    api_key: Name | None = Field(None, repr=False)
     namespace: str = Field("specfleet", pattern=r"^[A-Za-z0-9_.:{}-]{1,128}$")
+
+    @field_validator("redis_url")
+    @classmethod
+    def _known_scheme(cls, url: str | None) -> str | None:
+        if url is None or url.startswith(("redis://", "rediss://", "unix://")):
+            return url
+        raise ValueError("should start with redis://, rediss:// or unix://")
+
+
+class Settings(RedisSettings):
+    api_key: Name | None = Field(None, repr=False)
     result_ttl_s: int = Field(3600, ge=1, le=10**9)
     member_ttl_s: float = Field(6.0, ge=0.5, le=3600)
     drain_s: float = Field(20.0, ge=0, le=3600)
@@ -122,13 +132,6 @@ class Settings(BaseSettings):
     draft: DraftSettings = Field(default_factory=DraftSettings)
     target: TargetSettings = Field(default_factory=TargetSettings)
     gateway: GatewaySettings = Field(default_factory=GatewaySettings)
-
-    @field_validator("redis_url")
-    @classmethod
-    def _known_scheme(cls, url: str | None) -> str | None:
-        if url is None or url.startswith(("redis://", "rediss://", "unix://")):
-            return url
-        raise ValueError("should start with redis://, rediss:// or unix://")
 
     @field_validator("log_level", mode="before")
     @classmethod
@@ -168,6 +171,15 @@ def load_settings(flags: Mapping[str, object], file: Path | None = None) -> Sett
         raise FatalError(_describe(error.errors()[0], flags, file)) from None
     except SettingsError as error:
         raise FatalError(f"wrong setting: {first_line(error)}") from None
+
+
+def client_settings(**arguments: Any) -> RedisSettings:
+    """Reads a client's two settings, and no variable of a server. Raises ValueError."""
+    try:
+        return RedisSettings(**{k: v for k, v in arguments.items() if v is not None})
+    except ValidationError as error:
+        message = _describe(error.errors()[0], arguments, None)
+        raise ValueError(message.replace(" (from the command line)", "")) from None
 
 
 def sources_of(flags: Mapping[str, object], file: Path | None) -> dict[str, str]:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar, get_args
 from pydantic import BaseModel, ConfigDict, ValidationError, model_validator
 from pydantic_core import ErrorDetails
 
-from specfleet_common.errors import RequestError, cause, did_you_mean, field_path
+from specfleet_common.errors import ErrorCode, RequestError, cause, did_you_mean, field_path
 
 
 class Strict(BaseModel):
@@ -24,23 +24,22 @@ Model = TypeVar("Model", bound=Strict)
 
 
 def validate(model: type[Model], body: Mapping[str, Any]) -> Model:
+    """Reads `body` as `model`, or raises a RequestError for its first fault."""
     try:
         return model.model_validate(body)
     except ValidationError as error:
-        detail = error.errors()[0]
-        too_large = detail["type"] in ("too_long", "string_too_long")
-        raise RequestError(
-            "too_large" if too_large else "invalid_request", _describe(model, detail)
-        ) from None
+        fault = error.errors()[0]
+        is_large = fault["type"] in ("too_long", "string_too_long")
+        code: ErrorCode = "too_large" if is_large else "invalid_request"
+        raise RequestError(code, _describe(model, fault), field_path(fault) or None) from None
 
 
-def _describe(model: type[Strict], detail: ErrorDetails) -> str:
-    path = field_path(detail)
-    if detail["type"] == "extra_forbidden":
-        for step in detail["loc"][:-1]:
-            model = next(_models_in(_fields(model).get(str(step))), model)
-        return f"{path}: unknown field{did_you_mean(str(detail['loc'][-1]), _fields(model))}"
-    return f"{path}: {cause(detail)}" if path else cause(detail)
+def _describe(model: type[Strict], fault: ErrorDetails) -> str:
+    if fault["type"] != "extra_forbidden":
+        return cause(fault)
+    for step in fault["loc"][:-1]:
+        model = next(_models_in(_fields(model).get(str(step))), model)
+    return f"unknown field{did_you_mean(str(fault['loc'][-1]), _fields(model))}"
 
 
 def _fields(model: type[Strict]) -> dict[str, object]:

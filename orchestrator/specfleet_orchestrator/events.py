@@ -1,86 +1,51 @@
-"""The events of a result stream, as text fields."""
+"""Makes a request's events from its state."""
 
-import json
 from dataclasses import asdict
 
-from specfleet_common.errors import RequestError
+from specfleet_common.protocol.events import DoneEvent, Json, TokensEvent
 from specfleet_orchestrator.output.detokenizer import Detokenizer
 from specfleet_orchestrator.output.tool_calls import ToolCallDelta
 from specfleet_orchestrator.state import OutputDelta, RequestState
 
-Event = dict[str, str]
+
+def tokens_event(delta: OutputDelta, detokenizer: Detokenizer, checkpoint: str) -> TokensEvent:
+    return TokensEvent(**_generated(delta, detokenizer, is_whole=False), checkpoint=checkpoint)
 
 
-def start(state: RequestState, model: str, fingerprint: str, trace_id: str) -> Event:
-    return {
-        "type": "start",
-        "seed": str(state.sampling.seed),
-        "prompt_tokens": str(state.num_prompt_tokens),
-        "trace_id": trace_id,
-        "model": model,
-        "fingerprint": fingerprint,
-    }
+def done_event(state: RequestState, detokenizer: Detokenizer) -> DoneEvent:
+    return DoneEvent(
+        **_generated(state.sent(), detokenizer, is_whole=True),
+        finish_reason=str(state.finish_reason),
+        usage={
+            "prompt_tokens": state.num_prompt_tokens,
+            "completion_tokens": state.num_output_tokens,
+            "total_tokens": len(state.tokens),
+        },
+        stats=asdict(state.stats),
+    )
 
 
-def tokens(piece: OutputDelta, detokenizer: Detokenizer) -> Event:
-    return {"type": "tokens", **_output(piece, detokenizer, is_whole=False)}
-
-
-def done(state: RequestState, detokenizer: Detokenizer) -> Event:
-    usage = {
-        "prompt_tokens": state.num_prompt_tokens,
-        "completion_tokens": state.num_output_tokens,
-        "total_tokens": len(state.tokens),
-    }
-    return {
-        "type": "done",
-        "finish_reason": str(state.finish_reason),
-        **_output(state.sent(), detokenizer, is_whole=True),
-        "usage": _compact(usage),
-        "stats": _compact(asdict(state.stats)),
-    }
-
-
-def error(failure: RequestError) -> Event:
-    return {
-        "type": "error",
-        "code": failure.code,
-        "retryable": _compact(failure.retryable),
-        "message": str(failure).encode(errors="backslashreplace").decode(),
-    }
-
-
-def _output(piece: OutputDelta, detokenizer: Detokenizer, *, is_whole: bool) -> Event:
-    def describe(token: int, logprob: float) -> dict[str, object]:
-        """In the shape of OpenAI's chat API."""
+def _generated(delta: OutputDelta, detokenizer: Detokenizer, *, is_whole: bool) -> Json:
+    def describe(token: int, logprob: float) -> Json:
         data = detokenizer.shown(token)
         text = data.decode(errors="replace")
         return {"token": text, "token_id": token, "logprob": logprob, "bytes": list(data)}
 
-    fields = {"text": piece.text, "token_ids": _compact(piece.tokens)}
-    if piece.reasoning:
-        fields["reasoning"] = piece.reasoning
-    if piece.tool_calls:
-        fields["tool_calls"] = _compact([_call(call, is_whole) for call in piece.tool_calls])
-    if piece.logprobs is not None:
-        fields["logprobs"] = _compact(
-            [
-                describe(token, own.chosen) | {"top_logprobs": [describe(*top) for top in own.top]}
-                for token, own in zip(piece.tokens, piece.logprobs, strict=True)
-            ]
-        )
+    fields: Json = {"text": delta.text, "token_ids": delta.tokens, "reasoning": delta.reasoning}
+    fields["tool_calls"] = [_tool_call(call, is_whole) for call in delta.tool_calls]
+    if delta.logprobs is not None:
+        fields["logprobs"] = [
+            describe(token, row.chosen) | {"top_logprobs": [describe(*top) for top in row.top]}
+            for token, row in zip(delta.tokens, delta.logprobs, strict=True)
+        ]
     return fields
 
 
-def _call(call: ToolCallDelta, is_whole: bool) -> dict[str, object]:
-    """As in OpenAI's messages and deltas."""
-    fields: dict[str, object] = {} if is_whole else {"index": call.index}
+def _tool_call(call: ToolCallDelta, is_whole: bool) -> Json:
+    """Writes a call as OpenAI's messages do, or a part of one as their deltas do."""
+    fields: Json = {} if is_whole else {"index": call.index}
     function = {"arguments": call.arguments}
     if call.name is not None:
         fields |= {"id": call.id, "type": "function"}
         function = {"name": call.name} | function
     return fields | {"function": function}
-
-
-def _compact(value: object) -> str:
-    return json.dumps(value, separators=(",", ":"))

@@ -19,10 +19,10 @@ _RECONNECT_S = 2.0
 
 
 class Presence:
-    def __init__(self, name: str, settings: Settings, streams: Streams, shared: Services) -> None:
+    def __init__(self, name: str, settings: Settings, streams: Streams, services: Services) -> None:
         self._name, self._settings, self._streams = name, settings, streams
-        self._admission, self._router = shared.admission, shared.fleet.router
-        self._monitor = shared.observer.monitor
+        self._admission, self._router = services.admission, services.fleet.router
+        self._monitor = services.observer.monitor
         self._registry = Registry(streams)
         self._members: dict[str, Member] = {}
         self._announced_at: float | None = None

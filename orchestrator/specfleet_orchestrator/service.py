@@ -12,6 +12,7 @@ from opentelemetry.trace import Tracer
 from redis.exceptions import RedisError
 
 from specfleet_common.model.card import ModelCard
+from specfleet_common.protocol.keys import EntryKey, Lane
 from specfleet_common.protocol.member import new_name
 from specfleet_common.redis.retries import with_retries
 from specfleet_common.redis.streams import Streams
@@ -20,9 +21,9 @@ from specfleet_orchestrator.active_requests import ActiveRequest, ActiveRequests
 from specfleet_orchestrator.lifecycle import Services
 from specfleet_orchestrator.presence import Presence
 from specfleet_orchestrator.prompt.admission import Admission
-from specfleet_orchestrator.queue.intake import BATCH, Intake, Lane, Ticket
-from specfleet_orchestrator.queue.leases import Leases
-from specfleet_orchestrator.rounds.context import RoundContext
+from specfleet_orchestrator.queue.intake import MAX_TAKEN, Intake
+from specfleet_orchestrator.queue.leases import Lease, Leases
+from specfleet_orchestrator.rounds.fleet import FleetView
 from specfleet_orchestrator.routing.exchange import Exchange
 from specfleet_orchestrator.routing.router import Router
 from specfleet_orchestrator.telemetry.observer import OrchestratorObserver
@@ -39,19 +40,19 @@ class Orchestrator:
         self, settings: Settings, card: ModelCard, streams: Streams, tracer: Tracer
     ) -> None:
         self.name = new_name("orchestrator")
-        self._settings, self._streams = settings, streams
-        self._lanes = Lane.both(streams.keys)
+        self._settings = settings
+        self._streams = streams
         self._admission = admission = Admission(card, settings)
         self._leases = Leases(streams, self.name, settings.orchestrator.lease_s)
-        self._fleet = RoundContext(
+        self._fleet = FleetView(
             Router(card.identity), Exchange(streams, self.name), settings.orchestrator
         )
         self.observer = OrchestratorObserver(
             self.name, admission.model_name, settings, streams, tracer
         )
-        shared = Services(self._fleet, admission, self._leases, self.observer)
-        self._presence = Presence(self.name, settings, streams, shared)
-        self._active = ActiveRequests(settings, streams, shared)
+        services = Services(self._fleet, admission, self._leases, self.observer)
+        self._presence = Presence(self.name, settings, streams, services)
+        self._active = ActiveRequests(settings, streams, services)
         self._tick_s = min(
             _MAX_TICK_S, settings.orchestrator.lease_s / 6, settings.member_ttl_s / 6
         )
@@ -65,11 +66,11 @@ class Orchestrator:
     async def _serve(self) -> None:
         await with_retries(self._presence.check_fit)
         await with_retries(self._streams.warn_of_eviction)
-        for lane in self._lanes:
-            await with_retries(partial(self._streams.create_group, lane.stream))
+        for lane in Lane:
+            await with_retries(partial(self._streams.create_group, self._streams.keys.lane(lane)))
         log.info("ready", name=self.name, model=self._admission.model_name)
         exchange, lease_s = self._fleet.exchange, self._settings.orchestrator.lease_s
-        taking = _start(*map(self._take_forever, self._lanes), self._take_over_forever())
+        taking = _start(*map(self._take_forever, Lane), self._take_over_forever())
         serving = _start(
             _every(self._tick_s, self._tick),
             _every(lease_s / 6, self._renew),
@@ -99,26 +100,26 @@ class Orchestrator:
                 while not self._active.has_room(lane):
                     await asyncio.sleep(_POLL_S)
                 if entries := await intake.read(lane):
-                    tickets = [(Ticket(lane, entry.id), entry) for entry in entries]
-                    await self._active.take(tickets, self._find_workers)
+                    leases = [(Lease(EntryKey(lane, entry.id)), entry) for entry in entries]
+                    await self._active.take(leases, self._find_workers)
 
     async def _take_over_forever(self) -> None:
         async with Intake.open(self._streams, self.name) as intake:
             while True:
-                for lane in self._lanes:
-                    while await self._take_over(intake, lane) == BATCH:
+                for lane in Lane:
+                    while await self._take_over(intake, lane) == MAX_TAKEN:
                         pass
                 await asyncio.sleep(self._tick_s)
 
     async def _take_over(self, intake: Intake, lane: Lane) -> int:
-        def claim() -> Awaitable[list[Ticket]]:
-            held, expired = self._active.entry_ids(lane), not self._presence.is_in_doubt
-            return self._leases.take_over(lane, held, expired=expired)
+        def claim() -> Awaitable[list[Lease]]:
+            held = self._active.entry_ids(lane)
+            return self._leases.take_over(lane, held, expired=not self._presence.is_in_doubt)
 
-        if tickets := await with_retries(claim):
-            entries = [(t, entry) for t in tickets if (entry := await intake.fetch(t))]
+        if leases := await with_retries(claim):
+            entries = [(one, entry) for one in leases if (entry := await intake.fetch(one.key))]
             await self._active.take(entries, self._find_workers)
-        return len(tickets)
+        return len(leases)
 
     async def _find_workers(self) -> None:
         await with_retries(self._presence.find_workers)
@@ -129,16 +130,16 @@ class Orchestrator:
         await self._active.cancels.trim()
 
     async def _renew(self) -> None:
-        for lane in self._lanes:
-            for entry_id in await self._leases.renew(lane, self._active.entry_ids(lane)):
-                self._active.drop_if_waiting(Ticket(lane, entry_id))
+        for lane in Lane:
+            for key in await self._leases.renew(lane, self._active.entry_ids(lane)):
+                self._active.drop_if_waiting(key)
 
     async def _drain(self) -> None:
         """Finishes running requests for as long as no other orchestrator could go on with them."""
         deadline = time.monotonic() + self._settings.drain_s
         with suppress(TimeoutError, RedisError):
             async with asyncio.timeout(_HAND_OVER_S):
-                await self._hand_over([h for h in self._active if not h.lifecycle.has_begun])
+                await self._hand_over([one for one in self._active if not one.lifecycle.has_begun])
         if self._active:
             log.info("stopping", running=len(self._active))
         while (
@@ -151,8 +152,8 @@ class Orchestrator:
 
     async def _hand_over(self, leaving: list[ActiveRequest]) -> None:
         """What they had not yet written, the next owner generates again."""
-        await _stop([held.task for held in leaving])
-        for lane in self._lanes:
+        await _stop([active.task for active in leaving])
+        for lane in Lane:
             await self._leases.hand_over(lane, self._active.entry_ids(lane))
 
 

@@ -95,6 +95,11 @@ class RequestState:
     def num_remaining(self) -> int:
         return self.max_tokens - self.num_output_tokens
 
+    @property
+    def max_depth(self) -> int:
+        """The deepest that a tree may be. The bonus takes the last place."""
+        return self.num_remaining - 1
+
     def commit(
         self, tokens: Iterable[int], source: Source, logprobs: Sequence[Logprobs] = ()
     ) -> None:

@@ -9,16 +9,18 @@ from pathlib import Path
 from typing import Any
 
 from specfleet.batch.records import OPENAI_ID, Record
-from specfleet.client.delivered import Event
-from specfleet.client.remote_request import error_event
 from specfleet.client.session import check
 from specfleet.console.inputs import read_json_lines
 from specfleet.gateway.answers import Answer, error_answer
-from specfleet.gateway.translate import HttpCall, read_call
-from specfleet_common.errors import FatalError, RequestError, quote
+from specfleet.gateway.endpoints import read_call
+from specfleet.gateway.endpoints.base import Endpoint
+from specfleet_common.errors import FatalError, RequestError, invalid, quote
+from specfleet_common.protocol.events import DoneEvent, ErrorEvent, Json, StartEvent, as_json
 from specfleet_common.protocol.request import digest_of
 
 _OPENAI_FIELDS = {"custom_id", "method", "url", "body"}
+# The one problem that a line can have though its value was read.
+_TWO_SCHEMAS = invalid("response_format", "the line has its own, and --schema gives another")
 
 
 @dataclass
@@ -32,9 +34,9 @@ class Line:
 
     @cached_property
     def requests(self) -> list[dict[str, Any]] | RequestError:
+        if self.problem:
+            return _TWO_SCHEMAS if self.value else RequestError("invalid_request", self.problem)
         try:
-            if self.problem:
-                raise _invalid(self.problem)
             return self._read()
         except RequestError as error:
             return error
@@ -43,12 +45,12 @@ class Line:
         """Output files hold it, so it must stay the same from one release to the next."""
         return digest_of({**_ordered(self.value), "": self.problem})
 
-    def answer(self, start: Event, dones: list[Event]) -> Record:
-        origin = {"model": start["model"], "seed": start["seed"]}
-        return self._record(dones[0] | origin)
+    def answer(self, start: StartEvent, dones: list[DoneEvent]) -> Record:
+        return self._record(as_json(dones[0]) | {"model": start.model, "seed": start.seed})
 
     def refusal(self, error: RequestError) -> Record:
-        event = error_event(error) | {"message": f"line {self.number}: {error}"}
+        event = {"type": ErrorEvent.type, "code": error.code, "retryable": error.retryable}
+        event["message"] = f"line {self.number}: {error}"
         if (metadata := self.value.get("metadata")) is not None and _is_writable(metadata):
             event["metadata"] = metadata
         return self._record(event)
@@ -60,7 +62,7 @@ class Line:
             raise refusal
         return [request]
 
-    def _record(self, event: Event) -> Record:
+    def _record(self, event: Json) -> Record:
         label = self._label("id")
         head = {"line": self.number, "id": self.digest if label is None else label}
         return Record(head | event | {"digest": self.digest})
@@ -71,7 +73,7 @@ class Line:
 
     def _check_label(self, name: str) -> None:
         if self._label(name) is None and (label := self.value.get(name)) is not None:
-            raise _invalid(f"{name}: should be text or a whole number, got {quote(label)}")
+            raise invalid(name, f"should be text or a whole number, got {quote(label)}")
 
 
 class OpenAILine(Line):
@@ -80,8 +82,8 @@ class OpenAILine(Line):
             return super().identity()
         return digest_of(self.value | {"body": digest_of(_ordered(body))})
 
-    def answer(self, start: Event, dones: list[Event]) -> Record:
-        answer = Answer(self._call, self.digest, start["model"], start["fingerprint"])
+    def answer(self, start: StartEvent, dones: list[DoneEvent]) -> Record:
+        answer = Answer(self._call, self.digest, start)
         return self._response(200, answer.whole(dones), None)
 
     def refusal(self, error: RequestError) -> Record:
@@ -92,15 +94,15 @@ class OpenAILine(Line):
         return self._response(status, body, {"code": body["error"]["code"], "message": message})
 
     @cached_property
-    def _call(self) -> HttpCall:
+    def _call(self) -> Endpoint[Any]:
         return read_call(self.value.get("url"), self.value.get("body"))
 
     def _read(self) -> list[dict[str, Any]]:
         self._check_label("custom_id")
         if unknown := self.value.keys() - _OPENAI_FIELDS:
-            raise _invalid(f"{min(unknown)[:80]}: unknown field; the request goes in body")
+            raise invalid(min(unknown), "unknown field; the request goes in body")
         if (method := self.value.get("method")) not in (None, "POST", "post"):
-            raise _invalid(f"method: should be POST, got {quote(method)}")
+            raise invalid("method", f"should be POST, got {quote(method)}")
         return self._call.requests
 
     def _response(self, status: int, body: object, error: object) -> Record:
@@ -134,7 +136,7 @@ def _with_shared(body: dict[str, Any], shared: dict[str, Any]) -> tuple[dict[str
     whole = {k: int(v) for k, v in body.items() if isinstance(v, float) and v.is_integer()}
     body = shared | _without_nulls(body | whole)
     if "response_format" in shared and body["response_format"] != shared["response_format"]:
-        return body, "response_format: the line has its own, and --schema gives another"
+        return body, str(_TWO_SCHEMAS)
     return body, None
 
 
@@ -153,7 +155,3 @@ def _is_writable(value: object) -> bool:
         json.dumps(value, allow_nan=False)
         return True
     return False
-
-
-def _invalid(problem: str) -> RequestError:
-    return RequestError("invalid_request", problem)

@@ -16,11 +16,11 @@ from specfleet.batch.lines import Line
 from specfleet.batch.output import Output
 from specfleet.batch.progress import Progress
 from specfleet.batch.records import Record
-from specfleet.client.delivered import Event
 from specfleet.client.remote_request import RemoteRequest
 from specfleet.client.session import Session
 from specfleet.local.launcher import local_fleet
 from specfleet_common.errors import FatalError, RequestError
+from specfleet_common.protocol.events import ErrorEvent, LastEvent
 from specfleet_common.protocol.member import is_ready
 from specfleet_common.redis.connection import connect
 from specfleet_common.redis.registry import Registry
@@ -133,13 +133,15 @@ class Batch:
         if failure := next(filter(None, map(_failure, lasts)), None):
             self._deliver(line.refusal(failure))
         else:
-            self._check_model(calls[0].start["model"])
+            self._check_model(calls[0].start.model)
             self._deliver(line.answer(calls[0].start, list(lasts)))
         for call in calls:  # so that Redis's memory stays flat too
             await call.forget()
         self._lines_out.release()
 
-    async def _ask(self, request: dict[str, Any], request_id: str) -> tuple[RemoteRequest, Event]:
+    async def _ask(
+        self, request: dict[str, Any], request_id: str
+    ) -> tuple[RemoteRequest, LastEvent]:
         """The first id is that of the run before a kill, whose work the fleet may have or hold."""
         delays_s = iter(_RETRY_DELAYS_S)
         async with self._requests_out:
@@ -147,7 +149,7 @@ class Batch:
                 call = await self._session.send(request | {"id": request_id}, bulk=True)
                 failure = _failure(last := await call.last())
                 is_passing = failure and failure.retryable and failure.code != "timeout"
-                is_old = call.start and self._model not in (None, call.start["model"])
+                is_old = call.start and self._model not in (None, call.start.model)
                 if not (is_passing or is_old) or (delay_s := next(delays_s, None)) is None:
                     return call, last
                 await call.forget()
@@ -177,9 +179,9 @@ class Batch:
             self._next_place = next(self._places, None)
 
 
-def _failure(last: Event) -> RequestError | None:
-    if last["type"] == "error":
-        return RequestError(last["code"], last["message"])
-    if last["finish_reason"] == "cancelled":  # most likely by our own Ctrl-C, in the run before
+def _failure(last: LastEvent) -> RequestError | None:
+    if isinstance(last, ErrorEvent):
+        return last.as_error()
+    if last.finish_reason == "cancelled":  # most likely by our own Ctrl-C, in the run before
         return RequestError("unavailable", "the request was cancelled")
     return None

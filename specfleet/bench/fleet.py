@@ -9,6 +9,7 @@ from specfleet.bench.contender import AnswerError
 from specfleet.bench.record import Sample
 from specfleet.bench.workload import Body
 from specfleet.client.session import Session
+from specfleet_common.protocol.events import DoneEvent, ErrorEvent, TokensEvent
 
 
 @dataclass(frozen=True)
@@ -23,10 +24,11 @@ class FleetContender:
         with await self.session.send(request) as call:
             async for event in call:
                 sample.seconds = time.perf_counter() - sent_at
-                if event["type"] == "tokens" and event["token_ids"]:
-                    sample.arrivals.append((sample.seconds, len(event["token_ids"])))
-        if event["type"] == "error":
-            raise AnswerError(f"{event['message']} ({event['code']})")
-        sample.text, sample.token_ids = event["text"], event["token_ids"]
-        sample.prompt_tokens, sample.stats = event["usage"]["prompt_tokens"], event["stats"]
+                if isinstance(event, TokensEvent) and event.token_ids:
+                    sample.arrivals.append((sample.seconds, len(event.token_ids)))
+        if isinstance(event, ErrorEvent):
+            raise AnswerError(f"{event.message} ({event.code})")
+        assert isinstance(event, DoneEvent)
+        sample.text, sample.token_ids = event.text, event.token_ids
+        sample.prompt_tokens, sample.stats = event.usage["prompt_tokens"], event.stats
         return sample

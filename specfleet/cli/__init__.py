@@ -116,7 +116,7 @@ def _generate(
         "verification": verification,
         "speculation": speculation,
     }
-    signals.run(generate(settings, request, num_drafts=drafts, as_json=as_json))
+    signals.run(generate(settings, request, num_drafts=drafts, prints_json=as_json))
 
 
 app.command("batch")(batch)

@@ -11,13 +11,14 @@ from typing import Any, Self, Unpack
 from redis.exceptions import RedisError
 
 from specfleet.client.fields import Chat, Fields, held_to, make_request
-from specfleet.client.patience import Patience
-from specfleet.client.remote_request import RemoteRequest, error_event
-from specfleet.client.results import FleetError, Model, Piece, Result, from_event, to_model
+from specfleet.client.remote_request import RemoteRequest, as_request_error
+from specfleet.client.results import FleetError, Model, Piece, Result, from_events, to_model
 from specfleet.client.session import Session
 from specfleet_common.errors import FatalError, RequestError
+from specfleet_common.protocol.events import ErrorEvent, LastEvent, TokensEvent
 from specfleet_common.redis.connection import connect, without_secrets
-from specfleet_common.settings import LOCAL_REDIS_URL, Settings, load_settings
+from specfleet_common.redis.retries import with_retries
+from specfleet_common.settings import LOCAL_REDIS_URL, RedisSettings, client_settings
 
 _POLL_S = 0.2
 
@@ -30,17 +31,17 @@ class AsyncStream:
         self._start = start
         self._call: RemoteRequest | None = None
         self._is_closed = False
-        self._facts: dict[str, Any] = {"id": request_id}  # of the first and the last event
+        self._last: LastEvent | None = None
 
     async def result(self) -> Result:
         """Reads on to the end, and gives the whole answer."""
         async for _ in self:
             pass
-        if self._facts.get("type") == "error":
-            raise _as_error(self._facts)
-        if self._facts.get("type") != "done":
+        if isinstance(self._last, ErrorEvent):
+            raise _as_error(self._last)
+        if not (self._last and self._call and self._call.start):
             raise RuntimeError("the stream was closed before its end; use resume(id)")
-        return from_event(Result, self._facts)
+        return from_events(Result, self._call.start, self._last, id=self.id)
 
     async def close(self) -> None:
         """Stops reading. An unfinished request is cancelled, unless you chose its id."""
@@ -60,13 +61,13 @@ class AsyncStream:
 
     async def __anext__(self) -> Piece:
         async for event in await self._open():
-            if event["type"] == "tokens":
-                return from_event(Piece, event)
-            if event["type"] in ("start", "done", "error"):
-                self._facts |= event
-            if event["type"] == "error":
+            if isinstance(event, TokensEvent):
+                return from_events(Piece, event)
+            if isinstance(event, LastEvent):
+                self._last = event
+            if isinstance(event, ErrorEvent):
                 raise _as_error(event)
-        if not self._is_closed and self._facts.get("type") not in ("done", "error"):
+        if not (self._is_closed or self._last):
             raise RuntimeError("the client was closed before the stream's end; use resume(id)")
         raise StopAsyncIteration
 
@@ -93,10 +94,7 @@ class AsyncClient:
         namespace: str | None = None,
         connect_timeout_s: float = 10.0,
     ) -> None:
-        try:
-            self._settings = load_settings({"redis_url": redis_url, "namespace": namespace})
-        except FatalError as error:
-            raise ValueError(str(error).replace(" (from the command line)", "")) from None
+        self._settings = client_settings(redis_url=redis_url, namespace=namespace)
         self._patience_s = connect_timeout_s
         # A connection belongs to one loop, and a program may call asyncio.run many times.
         self._links: dict[asyncio.AbstractEventLoop, _Link] = {}
@@ -145,7 +143,7 @@ class AsyncClient:
         session, deadline = await self._session(), time.monotonic() + self._patience_s
         with _as_fleet_errors():
             # With a wrong namespace, the request would wait in silence for ever.
-            while not await Patience(self._patience_s).repeat(session.fleet):
+            while not await with_retries(session.fleet, self._patience_s):
                 if time.monotonic() >= deadline:
                     url = without_secrets(self._settings.redis_url or LOCAL_REDIS_URL)
                     where = f"in the namespace {self._settings.namespace!r} at {url}"
@@ -168,7 +166,7 @@ class _Link(AsyncExitStack):
         self._session: Session | None = None
         self._connecting = asyncio.Lock()
 
-    async def session(self, settings: Settings, patience_s: float) -> Session:
+    async def session(self, settings: RedisSettings, patience_s: float) -> Session:
         async with self._connecting:
             if self._session is None:
                 streams = await self.enter_async_context(connect(settings))
@@ -177,8 +175,8 @@ class _Link(AsyncExitStack):
         return self._session
 
 
-def _as_error(event: dict[str, Any]) -> FleetError:
-    return FleetError(event["message"], event["code"], event["retryable"])
+def _as_error(event: ErrorEvent) -> FleetError:
+    return FleetError(event.message, event.code, event.retryable)
 
 
 @contextmanager
@@ -188,4 +186,4 @@ def _as_fleet_errors() -> Iterator[None]:
     except FatalError as error:
         raise FleetError(str(error), "unavailable", retryable=True) from None
     except (RequestError, RedisError) as error:
-        raise _as_error(error_event(error)) from None
+        raise _as_error(ErrorEvent.of(as_request_error(error))) from None

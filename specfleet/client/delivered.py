@@ -1,18 +1,18 @@
 """Takes out of a result that is read again whatever its reader already holds."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 from specfleet_common.errors import RequestError
-
-Event = dict[str, Any]
+from specfleet_common.protocol.events import DoneEvent, Event, Json, StartEvent, TokensEvent
 
 
 class Delivered:
     """It counts tokens and characters, not events: a result written again may split otherwise."""
 
     def __init__(self) -> None:
-        self.start: Event | None = None
+        self.start: StartEvent | None = None
         self._token_ids: list[int] = []
         self._given: Counter[object] = Counter()  # how much of each field the reader has
         self._read: Counter[object] = Counter()  # and how much of it this reading has passed
@@ -22,28 +22,27 @@ class Delivered:
 
     def news(self, event: Event) -> Event | None:
         """What is new in `event`, if anything is."""
-        if event["type"] == "start":
+        if isinstance(event, StartEvent):
             if self.start:
                 return None
             self.start = event
-        elif event["type"] == "tokens":
+        elif isinstance(event, TokensEvent):
             return self._new_piece(event)
-        elif event["type"] == "done":
-            self._check(self._token_ids, event["token_ids"][: len(self._token_ids)])
+        elif isinstance(event, DoneEvent):
+            self._check(self._token_ids, event.token_ids[: len(self._token_ids)])
         return event
 
-    def _new_piece(self, event: Event) -> Event | None:
-        at, ids = self._read["token_ids"], event["token_ids"]
+    def _new_piece(self, event: TokensEvent) -> TokensEvent | None:
+        at, ids = self._read["token_ids"], event.token_ids
         known = self._token_ids[at : at + len(ids)]
         self._check(known, ids[: len(known)])
         self._token_ids += ids[len(known) :]
-        names = [name for name in ("token_ids", "logprobs", "text", "reasoning") if name in event]
-        piece: Event = {name: self._rest(name, event[name]) for name in names}
-        if "tool_calls" in event:
-            piece["tool_calls"] = list(filter(None, map(self._new_call, event["tool_calls"])))
-        return event | piece if any(piece.values()) else None
+        names = ("token_ids", "logprobs", "text", "reasoning")
+        piece = {name: self._rest(name, part) for name in names if (part := getattr(event, name))}
+        piece["tool_calls"] = list(filter(None, map(self._new_call, event.tool_calls)))
+        return replace(event, **piece) if any(piece.values()) else None
 
-    def _new_call(self, call: Event) -> Event | None:
+    def _new_call(self, call: Json) -> Json | None:
         """A call's first piece has its id and name; the others only add to its arguments."""
         index, function = call["index"], call.get("function", {})
         is_new = index not in self._given
@@ -59,8 +58,8 @@ class Delivered:
         return part[num_known:]
 
     @staticmethod
-    def _check(held: list[int], written: list[int]) -> None:
-        if held != written:
+    def _check(delivered: list[int], written: list[int]) -> None:
+        if delivered != written:
             raise RequestError(
                 "unavailable",
                 "Redis lost part of this result, and it came out otherwise the second time; "

@@ -52,7 +52,7 @@ class Subscription:
 
 
 class Multiplexer:
-    """One blocking XREAD covers every watch.
+    """One blocking XREAD covers every subscription.
 
     A blocked read cannot take another key, so a newcomer starts a new read at once, on another
     connection. The older read is left to end by itself, which keeps its connection usable.
@@ -66,7 +66,7 @@ class Multiplexer:
         self._is_starting = False
 
     @contextmanager
-    def subscription(self, keys: Iterable[str]) -> Iterator[Subscription]:
+    def subscribe(self, keys: Iterable[str]) -> Iterator[Subscription]:
         """From the start of each stream."""
         self._subscriptions.add(subscription := Subscription(keys))
         self._start_read()

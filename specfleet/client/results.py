@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from pydantic import BaseModel, ValidationError
 
 from specfleet_common.errors import cause, field_path
+from specfleet_common.protocol.events import Event, as_json
 
 Model = TypeVar("Model", bound=BaseModel)
 
@@ -58,12 +59,14 @@ class ParseError(ValueError):
         return str(self.args[0])
 
 
-Output = TypeVar("Output", bound=Piece)
+PieceOrResult = TypeVar("PieceOrResult", bound=Piece)
 
 
-def from_event(kind: type[Output], event: dict[str, Any]) -> Output:
-    known = {own.name for own in dataclasses.fields(kind)}
-    return kind(**{name: value for name, value in event.items() if name in known})
+def from_events(kind: type[PieceOrResult], *events: Event, **more: Any) -> PieceOrResult:
+    """Builds a piece or a result from those of the events' fields that it has."""
+    values = {name: value for event in events for name, value in as_json(event).items()} | more
+    known = {one.name for one in dataclasses.fields(kind)}
+    return kind(**{name: value for name, value in values.items() if name in known})
 
 
 def to_model(model: type[Model], result: Result) -> Model:

@@ -11,14 +11,15 @@ from weakref import WeakSet
 
 from redis.exceptions import RedisError
 
-from specfleet.client.delivered import Event
 from specfleet.client.multiplex import Multiplexer
-from specfleet.client.patience import Patience
 from specfleet.client.remote_request import RemoteRequest, encode
 from specfleet_common.errors import RequestError
 from specfleet_common.grammar.constraint import translate
 from specfleet_common.protocol.entry import read_entry
+from specfleet_common.protocol.events import LastEvent
+from specfleet_common.protocol.keys import Lane
 from specfleet_common.protocol.request import Request, is_valid_id
+from specfleet_common.redis.retries import with_retries
 from specfleet_common.redis.streams import Streams
 
 _GOODBYE_S = 2.0
@@ -74,14 +75,12 @@ class Session:
             self.streams, self._multiplexer, self._patience_s, request_id, on_abandon
         )
         self._calls.add(call)
-        await call.send(body, bulk=bulk)
+        await call.send(body, Lane.BULK if bulk else Lane.INTERACTIVE)
         return call
 
-    async def run(
-        self, request: Mapping[str, Any], *, bulk: bool = False, keep: bool = False
-    ) -> Event:
-        """The request's `done` or `error`."""
-        return await (await self.send(request, bulk=bulk, keep=keep)).last()
+    async def run(self, request: Mapping[str, Any]) -> LastEvent:
+        """Sends a request, and waits for its `done` or `error`."""
+        return await (await self.send(request)).last()
 
     def resume(self, request_id: str) -> RemoteRequest:
         """A request that was sent before, from its first event. Closing it cancels nothing."""
@@ -90,7 +89,7 @@ class Session:
     async def cancel(self, request_id: str) -> None:
         """Raises RequestError if Redis stays away."""
         add = partial(self.streams.redis.xadd, self.streams.keys.cancel, {"id": request_id})
-        await Patience(self._patience_s).repeat(add)
+        await with_retries(add, self._patience_s)
 
     async def fleet(self) -> dict[str, Any] | None:
         """What the fleet says of itself; None if no orchestrator is up. Raises RedisError."""

@@ -1,15 +1,20 @@
-"""Turns the events of a call's requests into OpenAI's responses, chunks and errors."""
+"""Wraps an endpoint's choices in OpenAI's responses and chunks, and gives errors their status."""
 
-import re
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-from specfleet.gateway.bodies import ChatBody, CompletionBody
-from specfleet.gateway.translate import HttpCall, Json
+from specfleet.gateway.endpoints.base import Endpoint
 from specfleet_common.errors import RequestError
-
-Event = Mapping[str, Any]
+from specfleet_common.protocol.events import (
+    DoneEvent,
+    ErrorEvent,
+    Event,
+    Generated,
+    Json,
+    StartEvent,
+    TokensEvent,
+)
 
 _STATUS = {
     "invalid_request": 400,
@@ -20,84 +25,52 @@ _STATUS = {
     "unavailable": 503,
 }
 _TYPES = {401: "authentication_error", 429: "rate_limit_error"}
-_FIELD = re.compile(r"[\w.\[\]]+(?=: )")
+_NOTHING = Generated(text="", token_ids=[])
 
 
 class Answer:
-    def __init__(self, call: HttpCall, id: str, model: str, fingerprint: str | None = None) -> None:
-        self._call, self._is_chat = call, isinstance(call.body, ChatBody)
-        self._head = {
-            "id": f"{'chatcmpl' if self._is_chat else 'cmpl'}-{id}",
-            "object": "chat.completion" if self._is_chat else "text_completion",
-            "created": int(time.time()),
-            "model": model,
-            "system_fingerprint": fingerprint or None,
-        }
-        self._offsets = [0] * len(call.requests)  # characters of each choice's tokens so far
+    """The answer to one call, which has a choice for each of its requests."""
 
-    def whole(self, dones: Sequence[Event]) -> Json:
-        choices = [self._choice(index, done, is_whole=True) for index, done in enumerate(dones)]
+    def __init__(self, call: Endpoint[Any], id: str, start: StartEvent) -> None:
+        self._call = call
+        self._head = {
+            "id": f"{call.id_prefix}-{id}",
+            "object": call.whole_object,
+            "created": int(time.time()),
+            "model": start.model,
+            "system_fingerprint": start.fingerprint or None,
+        }
+
+    def whole(self, dones: Sequence[DoneEvent]) -> Json:
+        choices = [self._choice(index, done, done) for index, done in enumerate(dones)]
         return self._head | {"choices": choices, "usage": self._usage(dones)}
 
     def chunk(self, index: int, event: Event) -> Json | None:
-        """None if the event adds nothing that OpenAI's API shows."""
-        if event["type"] == "done":  # it repeats what the pieces held
-            event = {"type": "done", "finish_reason": event["finish_reason"]}
-        elif event["type"] != "start" and not any(
-            event.get(field) for field in ("text", "reasoning", "tool_calls", "logprobs")
-        ):
+        """Gives the chunk for an event, or None if it adds nothing that OpenAI's API shows."""
+        part = event if isinstance(event, TokensEvent) else _NOTHING  # `done` only repeats
+        if part is event and not (part.text or part.reasoning or part.tool_calls or part.logprobs):
             return None
-        return self._chunk([self._choice(index, event, is_whole=False)], None)
+        return self._chunk([self._choice(index, event, part)], None)
 
-    def usage_chunk(self, dones: Sequence[Event]) -> Json:
+    def usage_chunk(self, dones: Sequence[DoneEvent]) -> Json:
         return self._chunk([], self._usage(dones))
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> Json:
-        chunk = self._head | {"choices": choices}
-        if self._is_chat:
-            chunk["object"] = "chat.completion.chunk"
+        chunk = self._head | {"object": self._call.chunk_object, "choices": choices}
         return chunk | {"usage": usage} if self._call.body.stream_options.include_usage else chunk
 
-    def _choice(self, index: int, event: Event, *, is_whole: bool) -> Json:
-        choice = {"index": index, "logprobs": None, "finish_reason": event.get("finish_reason")}
-        is_first, logprobs = is_whole or event["type"] == "start", event.get("logprobs")
-        text, body = event.get("text", ""), self._call.body
-        # Clients know the reasoning by either name.
-        reasoning = dict.fromkeys(("reasoning", "reasoning_content"), event.get("reasoning"))
-        extra = reasoning if event.get("reasoning") else {}
-        if isinstance(body, CompletionBody):
-            if body.echo and is_first:
-                text = self._call.requests[index]["prompt"] + text
-            if logprobs is not None:
-                choice["logprobs"] = self._as_columns(index, logprobs)
-            return choice | {"text": text} | extra
-        if logprobs is not None:
-            choice["logprobs"] = {"content": list(map(_without_id, logprobs)), "refusal": None}
-        if calls := event.get("tool_calls"):
-            extra["tool_calls"] = calls
-        message = {"role": "assistant", "content": "", "refusal": None} if is_first else {}
-        if text or (is_whole and calls):
-            message["content"] = text or None
-        return choice | {"message" if is_whole else "delta": message | extra}
+    def _choice(self, index: int, event: Event, part: Generated) -> Json:
+        is_whole = isinstance(part, DoneEvent)
+        is_first = is_whole or isinstance(event, StartEvent)
+        reason = event.finish_reason if isinstance(event, DoneEvent) else None
+        choice = {"index": index, "logprobs": None, "finish_reason": reason}
+        return choice | self._call.choice(index, part, is_first=is_first, is_whole=is_whole)
 
-    def _as_columns(self, index: int, logprobs: list[Json]) -> Json:
-        offsets, tops = [], []
-        for own in logprobs:
-            offsets.append(self._offsets[index])
-            self._offsets[index] += len(own["token"])
-            tops.append({one["token"]: one["logprob"] for one in [*own["top_logprobs"], own]})
-        return {
-            "tokens": [own["token"] for own in logprobs],
-            "token_logprobs": [own["logprob"] for own in logprobs],
-            "top_logprobs": tops,
-            "text_offset": offsets,
-        }
-
-    def _usage(self, dones: Sequence[Event]) -> Json:
+    def _usage(self, dones: Sequence[DoneEvent]) -> Json:
         firsts = dones[:: self._call.body.n]  # a prompt counts once, however many choices it has
-        prompt = sum(done["usage"]["prompt_tokens"] for done in firsts)
-        completion = sum(done["usage"]["completion_tokens"] for done in dones)
-        cached = sum(done["stats"].get("cached_tokens", 0) for done in firsts)
+        prompt = sum(done.usage["prompt_tokens"] for done in firsts)
+        completion = sum(done.usage["completion_tokens"] for done in dones)
+        cached = sum(done.stats.get("cached_tokens", 0) for done in firsts)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -107,24 +80,18 @@ class Answer:
 
 
 def error_answer(error: RequestError) -> tuple[int, Json]:
-    """The HTTP status and the body."""
-    message = str(error).encode(errors="backslashreplace").decode()
-    status, code = _STATUS.get(error.code, 500), str(error.code)
-    if code == "too_large" and "the context of" in message:
+    """Gives an error's HTTP status and body."""
+    event = ErrorEvent.of(error)
+    if error.limit == "context":
         # By this code clients know to shorten a chat. LangChain looks for it in the message.
-        status, code = 400, "context_length_exceeded"
-        message += f" ({code})"
-    field = _FIELD.match(message) if status < 429 else None
-    return status, error_body(status, code, message, field[0] if field else None)
+        code = "context_length_exceeded"
+        return 400, error_body(400, code, f"{event.message} ({code})", event.field)
+    status = _STATUS.get(error.code, 500)
+    return status, error_body(
+        status, error.code, event.message, event.field if status < 429 else None
+    )
 
 
 def error_body(status: int, code: str, message: str, field: str | None = None) -> Json:
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
     return {"error": {"message": message, "type": kind, "param": field, "code": code}}
-
-
-def _without_id(logprob: Json) -> Json:
-    kept = {name: logprob[name] for name in ("token", "logprob", "bytes")}
-    if "top_logprobs" in logprob:
-        kept["top_logprobs"] = list(map(_without_id, logprob["top_logprobs"]))
-    return kept

@@ -5,6 +5,7 @@ import json
 import os
 import secrets
 import time
+from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request
 from starlette.exceptions import HTTPException
@@ -14,12 +15,16 @@ from starlette.responses import JSONResponse, Response
 from specfleet import __version__
 from specfleet.client.session import Session
 from specfleet.gateway.answers import error_body
+from specfleet.gateway.endpoints import read_call
+from specfleet.gateway.endpoints.base import Endpoint
+from specfleet.gateway.endpoints.chat import ChatEndpoint
+from specfleet.gateway.endpoints.completions import CompletionsEndpoint
 from specfleet.gateway.openapi import describe_body
 from specfleet.gateway.relay import check_ready, read_fleet
-from specfleet.gateway.reply import CallResponse, error_response
-from specfleet.gateway.translate import CHAT, COMPLETIONS, HttpCall, Json, read_call
-from specfleet_common.errors import RequestError, first_line, quote
+from specfleet.gateway.response import CallResponse, error_response
+from specfleet_common.errors import RequestError, first_line, invalid, quote, too_large
 from specfleet_common.protocol.entry import MAX_ENTRY_BYTES
+from specfleet_common.protocol.events import Json
 
 # A larger body is checked in a thread, so that open streams do not stall meanwhile.
 _SMALL_BODY_BYTES = 2**14
@@ -51,13 +56,13 @@ def create_app(session: Session, api_key: str | None, closing: asyncio.Event) ->
 
     guarded = APIRouter(dependencies=[Depends(authorize)])
 
-    @guarded.post(CHAT, openapi_extra=describe_body(CHAT))
+    @guarded.post(ChatEndpoint.path, openapi_extra=describe_body(ChatEndpoint))
     async def create_chat_completion(request: Request) -> Response:
-        return await answer(CHAT, request)
+        return await answer(ChatEndpoint.path, request)
 
-    @guarded.post(COMPLETIONS, openapi_extra=describe_body(COMPLETIONS))
+    @guarded.post(CompletionsEndpoint.path, openapi_extra=describe_body(CompletionsEndpoint))
     async def create_completion(request: Request) -> Response:
-        return await answer(COMPLETIONS, request)
+        return await answer(CompletionsEndpoint.path, request)
 
     @guarded.get("/v1/models")
     async def list_models() -> Json:
@@ -66,8 +71,8 @@ def create_app(session: Session, api_key: str | None, closing: asyncio.Event) ->
     @guarded.get("/v1/models/{name:path}")
     async def get_model(name: str) -> Json:
         if (model := await served_model())["id"] != name:
-            problem = f"model: this fleet serves {model['id']!r}, not {quote(name)}"
-            raise RequestError("model_not_found", problem)
+            problem = f"this fleet serves {model['id']!r}, not {quote(name)}"
+            raise RequestError("model_not_found", problem, "model")
         return model
 
     # The pages of documentation would load their scripts from other hosts.
@@ -90,17 +95,17 @@ async def _read_body(request: Request) -> bytes:
         async for piece in request.stream():
             data += piece
             if len(data) > MAX_ENTRY_BYTES:
-                raise RequestError("too_large", f"body: has over {MAX_ENTRY_BYTES} bytes")
+                raise too_large("body", f"has over {MAX_ENTRY_BYTES} bytes")
     except ClientDisconnect:
-        raise RequestError("invalid_request", "body: was cut off") from None
+        raise invalid("body", "was cut off") from None
     return bytes(data)
 
 
-def _parse(path: str, data: bytes) -> HttpCall:
+def _parse(path: str, data: bytes) -> Endpoint[Any]:
     try:
         body = json.loads(data)
     except (ValueError, RecursionError) as error:
-        raise RequestError("invalid_request", f"body: is not JSON: {first_line(error)}") from None
+        raise invalid("body", f"is not JSON: {first_line(error)}") from None
     return read_call(path, body)
 
 

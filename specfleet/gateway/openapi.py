@@ -4,17 +4,19 @@ from typing import Any
 
 from pydantic import create_model
 
-from specfleet.gateway.translate import BODIES, Json, own_fields
+from specfleet.gateway.endpoints.base import Endpoint
+from specfleet_common.protocol.events import Json
 from specfleet_common.protocol.request import Request
 
 
-def describe_body(path: str) -> Json:
+def describe_body(endpoint: type[Endpoint[Any]]) -> Json:
     fields: dict[str, Any] = {
         name: (field.annotation, field)
         for name, field in Request.model_fields.items()
-        if name in own_fields(path)
+        if name in endpoint.passed_fields()
     }
-    model = create_model(BODIES[path].__name__, __base__=BODIES[path], __doc__=None, **fields)
+    body = endpoint.body_type
+    model = create_model(body.__name__, __base__=body, __doc__=None, **fields)
     schema = model.model_json_schema()
     definitions = schema.pop("$defs")
 

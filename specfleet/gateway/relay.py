@@ -7,10 +7,10 @@ from typing import Self
 
 from redis.exceptions import RedisError
 
-from specfleet.client.remote_request import RemoteRequest, error_event
+from specfleet.client.remote_request import RemoteRequest
 from specfleet.client.session import Session
-from specfleet.gateway.translate import Json
 from specfleet_common.errors import RequestError, first_line
+from specfleet_common.protocol.events import DoneEvent, ErrorEvent, Event, Json
 from specfleet_common.protocol.member import is_ready
 from specfleet_common.redis.registry import Registry
 
@@ -47,10 +47,10 @@ async def check_ready(session: Session) -> None:
 
 class Relay:
     def __init__(self, session: Session, size: int, closing: asyncio.Event) -> None:
-        self.dones: list[Json] = [{}] * size
+        self._dones: list[DoneEvent | None] = [None] * size
         self._session = session
         # Bounded, so that what a slow reader has not taken stays in Redis.
-        self._events: asyncio.Queue[tuple[int, Json | Exception]] = asyncio.Queue(size)
+        self._events: asyncio.Queue[tuple[int, Event | Exception]] = asyncio.Queue(size)
         self._readers: list[tuple[RemoteRequest, asyncio.Task[None]]] = []
         self._watcher = asyncio.create_task(self._fail_on(closing))
 
@@ -65,27 +65,30 @@ class Relay:
 
     @property
     def is_done(self) -> bool:
-        return all(self.dones)
+        return all(self._dones)
+
+    @property
+    def dones(self) -> list[DoneEvent]:
+        return list(filter(None, self._dones))
 
     async def send(self, request: Json) -> None:
         call = await self._session.send(request)
         if call.failure:  # each further choice would wait as long for Redis
-            event = error_event(call.failure)
-            raise RequestError(event["code"], event["message"])
+            raise call.failure
         self._readers.append((call, asyncio.create_task(self._read(len(self._readers), call))))
 
-    async def next_event(self) -> tuple[int, Json]:
+    async def next_event(self) -> tuple[int, Event]:
         """With the index of its request. The first failure of any request is raised."""
         index, event = await self._next_while_served()
         if isinstance(event, Exception):
             raise event
-        if event["type"] == "error":
-            raise RequestError(event["code"], event["message"])
-        if event["type"] == "done":
-            self.dones[index] = event
+        if isinstance(event, ErrorEvent):
+            raise event.as_error()
+        if isinstance(event, DoneEvent):
+            self._dones[index] = event
         return index, event
 
-    async def _next_while_served(self) -> tuple[int, Json | Exception]:
+    async def _next_while_served(self) -> tuple[int, Event | Exception]:
         last_served = time.monotonic()
         while True:
             with suppress(TimeoutError):

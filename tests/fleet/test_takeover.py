@@ -6,7 +6,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from specfleet_orchestrator.queue.leases import CONDEMNED, Leases
+from specfleet_orchestrator.queue.leases import MAX_OWNER_DEATHS, Leases
 from specfleet_orchestrator.queue.result_log import ResultLog
 from specfleet_orchestrator.routing.exchange import Exchange
 from tests.support.fleet import Fleet, scores, wait_until
@@ -123,7 +123,7 @@ def test_text_that_was_held_back_for_a_stop_string_is_kept(fleet, start, die_at,
 
 def test_a_death_at_the_last_event_gives_one_reply(fleet, start, die_at):
     request_id = fleet.send(**ENDLESS, max_tokens=5, reply_to="last")
-    die_at(lambda _, event: event["type"] == "done")
+    die_at(lambda _, event: event.type == "done")
     assert not fleet.redis.exists(f"{fleet.namespace}:replies:last")
     start()
     result = fleet.result(request_id)
@@ -167,8 +167,8 @@ def test_a_request_that_kills_orchestrators_ends_and_its_neighbours_do_not(fleet
     with_it = [fleet.send(**ENDLESS)]
     killer = fleet.send(**ENDLESS)
     with_it.append(fleet.send(**ENDLESS))
-    for _ in range(CONDEMNED):
-        die_at(lambda results, event: results.id == killer and event["type"] == "tokens")
+    for _ in range(MAX_OWNER_DEATHS):
+        die_at(lambda results, event: results.id == killer and event.type == "tokens")
     start()
     result = fleet.result(killer)
     assert (result["code"], "orchestrators died" in result["message"]) == ("internal", True)

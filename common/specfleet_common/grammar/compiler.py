@@ -10,6 +10,7 @@ from typing import Any
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from specfleet_common.errors import RequestError, first_line
+from specfleet_common.grammar.constraint import blaming
 from specfleet_common.grammar.openers import Openers
 from specfleet_common.grammar.state import GrammarSpec, GrammarState
 
@@ -79,10 +80,8 @@ class GrammarCompiler:
             raise RequestError("invalid_request", f"{refused}: {why}") from None
 
     def _build_matcher(self, source: str, field: str) -> LLMatcher:
-        try:
+        with blaming(field):
             tokenizer = self.tokenizer
-        except RequestError as error:
-            raise RequestError(error.code, f"{field}: {error}") from None
         matcher = LLMatcher(tokenizer, source, log_level=0, limits=_LIMITS)
         # Some empty or costly grammars show only in their first mask.
         probe = matcher.deep_copy()
@@ -143,4 +142,4 @@ def _refusal(text: str, field: str, is_regex: bool) -> RequestError:
     # Quoted text is the author's, and says nothing about the kind of failure.
     too_large = _TOO_LARGE.search(re.sub(r'".*"|/.*/', "", why))
     why = why if len(why) <= 240 else f"{why[:160]}...{why[-77:]}"
-    return RequestError("too_large" if too_large else "invalid_request", f"{field}: {place}{why}")
+    return RequestError("too_large" if too_large else "invalid_request", place + why, field)

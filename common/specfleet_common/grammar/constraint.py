@@ -46,9 +46,9 @@ def blaming(field: str) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        raise RequestError(error.code, f"{field}: {error}") from None
+        raise RequestError(error.code, str(error), field) from None
     except RecursionError:
-        raise RequestError("too_large", f"{field}: is nested too deeply") from None
+        raise RequestError("too_large", "is nested too deeply", field) from None
 
 
 def source_of(grammar: dict[str, Any]) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 
 import msgpack
 
-from specfleet_common.errors import RequestError, first_line, quote
+from specfleet_common.errors import RequestError, first_line, invalid, quote, too_large
 from specfleet_common.protocol.request import Request, digest_of, is_valid_id, validate_request
 from specfleet_common.protocol.unpacking import unpack
 
@@ -52,7 +52,7 @@ class Submission:
     reply_to: str | None
 
 
-class _Tally:
+class _SizeCount:
     def __init__(self) -> None:
         self._nodes = self._items = 0
 
@@ -60,9 +60,9 @@ class _Tally:
         self._nodes += 1 + len(container) * is_object
         self._items += len(container) * (not is_object)
         if self._nodes > MAX_NODES or self._items > MAX_ITEMS:
-            raise RequestError(
-                "too_large",
-                f"{name[:80]}: an entry holds at most {MAX_NODES} lists, objects and keys, "
+            raise too_large(
+                name,
+                f"an entry holds at most {MAX_NODES} lists, objects and keys, "
                 f"and {MAX_ITEMS} items in lists",
             )
 
@@ -81,7 +81,7 @@ def read_entry(fields: Fields, size: int = 0) -> Submission:
         request = error
     if body.get("metadata") is not None:
         with suppress(RequestError):
-            _check_plain("metadata", body["metadata"], _Tally())
+            _check_plain("metadata", body["metadata"], _SizeCount())
             metadata = _metadata_text(body["metadata"], fields)
     reply_to = body.get("reply_to")
     return Submission(
@@ -110,13 +110,13 @@ def _read_body(fields: Fields, size: int, body: dict[str, Any]) -> None:
     elif len(fields) == 1:
         body.update(_read_object(packed[0], fields[0][1]))
     else:
-        raise _invalid(packed[0], "holds the whole request, so it should be the only field")
+        raise invalid(packed[0], "holds the whole request, so it should be the only field")
     if len(body) > MAX_FIELDS:
         raise _too_many_fields()
-    tally = _Tally()
+    sizes = _SizeCount()
     for key, value in body.items():
-        _check_plain("field name", key, tally)
-        _check_plain(key, value, tally)
+        _check_plain("field name", key, sizes)
+        _check_plain(key, value, sizes)
 
 
 def _read_object(form: str, data: bytes) -> dict[str, Any]:
@@ -125,22 +125,22 @@ def _read_object(form: str, data: bytes) -> dict[str, Any]:
     except (RecursionError, msgpack.StackError):
         raise _too_deep(form) from None
     except (ValueError, msgpack.UnpackException) as error:
-        raise _invalid(form, f"cannot be read: {first_line(error)}") from None
+        raise invalid(form, f"cannot be read: {first_line(error)}") from None
     if not isinstance(value, dict):
-        raise _invalid(form, f"should hold an object, got {quote(value)}")
+        raise invalid(form, f"should hold an object, got {quote(value)}")
     return value
 
 
 def _unpack(data: bytes) -> object:
     """Integer keys, as `logit_bias` may have, become text as they would in JSON."""
-    tally = _Tally()
+    sizes = _SizeCount()
 
     def to_list(items: list[object]) -> list[object]:
-        tally.add("msgpack", items, is_object=False)
+        sizes.add("msgpack", items, is_object=False)
         return items
 
     def to_dict(pairs: list[tuple[object, object]]) -> dict[str, object]:
-        tally.add("msgpack", pairs, is_object=True)
+        sizes.add("msgpack", pairs, is_object=True)
         if any(type(key) not in (str, int) for key, _ in pairs):
             raise ValueError("a key is neither text nor an integer")
         return {str(key): value for key, value in pairs}
@@ -157,16 +157,16 @@ def _read_flat(fields: Fields, body: dict[str, Any]) -> None:
     for raw_name, raw_value in fields:
         name = raw_name.decode(errors="backslashreplace")
         if name in seen:
-            problems.append(_invalid(name, "is given twice"))
+            problems.append(invalid(name, "is given twice"))
         seen.add(name)
         try:
             body[name] = _from_text(name, raw_value.decode())
         except UnicodeDecodeError as error:
-            problems.append(_invalid(name, f"is not UTF-8 at byte {error.start}"))
+            problems.append(invalid(name, f"is not UTF-8 at byte {error.start}"))
         except RecursionError:
             problems.append(_too_deep(name))
         except ValueError as error:
-            problems.append(_invalid(name, f"should be JSON text: {first_line(error)}"))
+            problems.append(invalid(name, f"should be JSON text: {first_line(error)}"))
     if problems:
         raise problems[0]
 
@@ -192,7 +192,7 @@ def _from_text(name: str, text: str) -> object:
     return text
 
 
-def _check_plain(name: str, value: object, tally: _Tally, depth: int = 0) -> None:
+def _check_plain(name: str, value: object, sizes: _SizeCount, depth: int = 0) -> None:
     """Refuses what JSON in UTF-8 could not write back."""
     if depth > MAX_NESTING:
         raise _too_deep(name)
@@ -200,17 +200,17 @@ def _check_plain(name: str, value: object, tally: _Tally, depth: int = 0) -> Non
         try:
             value.encode()
         except UnicodeEncodeError as error:
-            raise _invalid(name, f"holds half a surrogate pair at {error.start}") from None
+            raise invalid(name, f"holds half a surrogate pair at {error.start}") from None
     elif isinstance(value, dict | list):
-        tally.add(name, value, is_object=isinstance(value, dict))
+        sizes.add(name, value, is_object=isinstance(value, dict))
         for item in chain(value, value.values()) if isinstance(value, dict) else value:
             if type(item) is not int:  # a million token ids need no call each
-                _check_plain(name, item, tally, depth + 1)
+                _check_plain(name, item, sizes, depth + 1)
     elif isinstance(value, float):
         if not math.isfinite(value):
-            raise _invalid(name, f"should be a finite number, got {value}")
+            raise invalid(name, f"should be a finite number, got {value}")
     elif value is not None and not isinstance(value, int):
-        raise _invalid(name, f"holds a value that JSON does not have: {quote(value)}")
+        raise invalid(name, f"holds a value that JSON does not have: {quote(value)}")
 
 
 def _metadata_text(metadata: object, fields: Fields) -> str:
@@ -220,12 +220,8 @@ def _metadata_text(metadata: object, fields: Fields) -> str:
 
 
 def _too_deep(name: str) -> RequestError:
-    return RequestError("too_large", f"{name[:80]}: nested deeper than {MAX_NESTING} levels")
+    return too_large(name, f"nested deeper than {MAX_NESTING} levels")
 
 
 def _too_many_fields() -> RequestError:
     return RequestError("too_large", f"the entry has more than {MAX_FIELDS} fields")
-
-
-def _invalid(name: str, problem: str) -> RequestError:
-    return RequestError("invalid_request", f"{name[:80]}: {problem}")

@@ -1,8 +1,35 @@
-"""The name of every Redis key."""
+"""The name of every Redis key, and of every entry in the queue."""
 
+import re
 from dataclasses import dataclass
+from enum import StrEnum
+from typing import Self
 
 GROUP = "orchestrators"
+
+
+class Lane(StrEnum):
+    """One of the two request streams. The values are those of metrics and spans."""
+
+    INTERACTIVE = "interactive"
+    BULK = "batch"
+
+
+@dataclass(frozen=True)
+class EntryKey:
+    """Names one queued entry. Unlike a user's id, or an entry id alone, it is never used twice."""
+
+    lane: Lane
+    id: str  # as XADD gave it
+
+    @classmethod
+    def parse(cls, text: str) -> Self | None:
+        """Reads the form that events and key names have. None if `text` is anything else."""
+        found = re.fullmatch(r"(batch:)?([0-9]+-[0-9]+)", text)
+        return cls(Lane.BULK if found[1] else Lane.INTERACTIVE, found[2]) if found else None
+
+    def __str__(self) -> str:
+        return f"batch:{self.id}" if self.lane is Lane.BULK else self.id
 
 
 @dataclass(frozen=True)
@@ -33,6 +60,9 @@ class Keys:
     def claims(self) -> str:
         return f"{self.namespace}:claims"
 
+    def lane(self, lane: Lane) -> str:
+        return self.batch if lane is Lane.BULK else self.requests
+
     def member(self, name: str) -> str:
         return f"{self.namespace}:member:{name}"
 
@@ -42,9 +72,11 @@ class Keys:
     def replies(self, name: str) -> str:
         return f"{self.namespace}:replies:{name}"
 
-    def deaths(self, entry_key: str) -> str:
-        """The same for every run of an entry, which is named after a slash."""
-        return f"{self.namespace}:deaths:{entry_key.partition('/')[0]}"
+    def deaths(self, entry: EntryKey) -> str:
+        return f"{self.namespace}:deaths:{entry}"
 
-    def results(self, request_id: str) -> str:
+    def live(self, orchestrator: str) -> str:
+        return f"{self.namespace}:live:{orchestrator}"
+
+    def results(self, request_id: str | EntryKey) -> str:
         return f"{self.namespace}:results:{request_id}"

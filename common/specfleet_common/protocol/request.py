@@ -8,9 +8,10 @@ from typing import Annotated, Any, Final, Literal, Self
 
 from pydantic import Field, JsonValue, ValidationError, field_validator, model_validator
 
-from specfleet_common.errors import did_you_mean, quote
+from specfleet_common.errors import did_you_mean, invalid, quote
 from specfleet_common.grammar.constraint import Constraint
 from specfleet_common.protocol.chat import MAX_TOOLS, ChatMessage, NamedChoice, Tool
+from specfleet_common.protocol.keys import EntryKey
 from specfleet_common.validation import Strict, validate
 
 MAX_STOP_STRINGS = 256
@@ -19,7 +20,6 @@ MAX_STOP_LENGTH = 1024
 _TEXT_CONSTRAINTS: Final = ("regex", "choice", "grammar")
 
 _ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
-_ENTRY_ID = re.compile(r"(batch:)?[0-9]+-[0-9]+")
 _TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})[0-9a-f]{32}-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}")
 
 TokenId = Annotated[int, Field(ge=0)]
@@ -27,7 +27,7 @@ StopString = Annotated[str, Field(min_length=1, max_length=MAX_STOP_LENGTH)]
 
 
 def is_valid_id(value: object) -> bool:
-    return isinstance(value, str) and bool(_ID.fullmatch(value)) and not _ENTRY_ID.fullmatch(value)
+    return isinstance(value, str) and bool(_ID.fullmatch(value)) and not EntryKey.parse(value)
 
 
 class NamedSchema(Strict):
@@ -150,20 +150,21 @@ class Request(Strict):
             raise ValueError(f"give exactly one of {', '.join(inputs)}; got {got}")
         for name in ("chat_template_kwargs", "tools"):
             if getattr(self, name) and self.messages is None:
-                raise ValueError(f"{name}: applies only to messages")
+                raise invalid(name, "applies only to messages")
         if self.tool_choice not in ("none", "auto") and not self.tools:
-            raise ValueError("tool_choice: needs tools")
+            raise invalid("tool_choice", "needs tools")
         if isinstance(self.tool_choice, NamedChoice) and not self.callable_tools:
-            name, known = self.tool_choice.function.name, [t.function.name for t in self.tools]
-            raise ValueError(f"tool_choice: no tool is named {name!r}{did_you_mean(name, known)}")
+            name = self.tool_choice.function.name
+            known = [tool.function.name for tool in self.tools]
+            raise invalid("tool_choice", f"no tool is named {name!r}{did_you_mean(name, known)}")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise ValueError(f"min_tokens: should be at most max_tokens ({self.max_tokens})")
+            raise invalid("min_tokens", f"should be at most max_tokens ({self.max_tokens})")
         if self.top_logprobs and not self.logprobs:
-            raise ValueError("top_logprobs: needs logprobs to be true")
+            raise invalid("top_logprobs", "needs logprobs to be true")
         if len(given := self._constraint_fields()) > 1:
             raise ValueError(f"give at most one constraint; got {' and '.join(given)}")
-        if self.callable_tools and self.constraint_field in _TEXT_CONSTRAINTS:
-            raise ValueError(f"{self.constraint_field}: cannot go with tools; response_format can")
+        if self.callable_tools and (field := self.constraint_field) in _TEXT_CONSTRAINTS:
+            raise invalid(field, "cannot go with tools; response_format can")
         return self
 
     @property

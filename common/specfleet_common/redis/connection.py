@@ -1,8 +1,7 @@
 """Opens the connection to Redis, and keeps its password out of messages."""
 
-import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from urllib.parse import urlsplit
 
 from redis import exceptions
@@ -12,12 +11,13 @@ from redis.backoff import NoBackoff
 
 from specfleet_common.errors import FatalError, first_line
 from specfleet_common.protocol.keys import Keys
+from specfleet_common.redis.retries import with_retries
 from specfleet_common.redis.streams import MAX_CONNECTIONS, SOCKET_TIMEOUT_S, Streams
-from specfleet_common.settings import LOCAL_REDIS_URL, Settings
+from specfleet_common.settings import LOCAL_REDIS_URL, RedisSettings
 
 
 @asynccontextmanager
-async def connect(settings: Settings) -> AsyncIterator[Streams]:
+async def connect(settings: RedisSettings) -> AsyncIterator[Streams]:
     url = settings.redis_url or LOCAL_REDIS_URL
     try:
         # Every default that redis-py has changed between releases is stated. It must not retry
@@ -44,7 +44,10 @@ async def connect(settings: Settings) -> AsyncIterator[Streams]:
     streams = Streams(redis, Keys(settings.namespace))
     try:
         try:
-            await _ping(redis)
+            # A server that is still loading its log is worth waiting for.
+            await with_retries(
+                redis.ping, when=lambda e: isinstance(e, exceptions.BusyLoadingError)
+            )
         except (exceptions.RedisError, OSError) as error:
             raise FatalError(
                 f"cannot reach Redis at {without_secrets(url)}: {first_line(error)}"
@@ -53,15 +56,6 @@ async def connect(settings: Settings) -> AsyncIterator[Streams]:
     finally:
         await streams.quick.aclose()
         await redis.aclose()
-
-
-async def _ping(redis: Redis) -> None:
-    """A server that is still reading its log is worth waiting for."""
-    while True:
-        with suppress(exceptions.BusyLoadingError):
-            await redis.ping()
-            return
-        await asyncio.sleep(0.1)
 
 
 def without_secrets(url: str) -> str:

@@ -4,8 +4,6 @@ Its pool, retries, hooks and packer take several times as long as the command it
 """
 
 import asyncio
-import hashlib
-from functools import cache
 from typing import Any
 
 import hiredis
@@ -39,12 +37,6 @@ class QuickCommands:
             finally:
                 self._idle.append(connection)
 
-    async def run_script(self, source: str, keys: list[str], *arguments: str | bytes | int) -> Any:
-        try:
-            return await self.run("EVALSHA", _sha_of(source), len(keys), *keys, *arguments)
-        except exceptions.NoScriptError:
-            return await self.run("EVAL", source, len(keys), *keys, *arguments)
-
     async def aclose(self) -> None:
         while self._idle:
             await self._idle.pop().disconnect(nowait=True)
@@ -54,8 +46,3 @@ class QuickCommands:
         options: dict[str, Any] = self._pool.connection_kwargs | {"socket_timeout": None}
         connection: AbstractConnection = self._pool.connection_class(**options)
         return connection
-
-
-@cache
-def _sha_of(source: str) -> str:
-    return hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

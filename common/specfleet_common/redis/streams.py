@@ -1,5 +1,6 @@
 """A namespace in Redis: its streams, and the one place where their replies are parsed."""
 
+import hashlib
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -14,6 +15,7 @@ from specfleet_common.redis.quick_commands import QuickCommands
 BLOCK_MS = 1000
 SOCKET_TIMEOUT_S = 10
 MAX_CONNECTIONS = 32
+_FIRST_ID = "local e = redis.call('XRANGE', KEYS[1], ARGV[1], '+', 'COUNT', 1)[1] return e and e[1]"
 
 log = structlog.get_logger()
 
@@ -38,7 +40,6 @@ class Streams:
         self.redis = redis
         self.keys = keys
         self.quick = QuickCommands(redis.connection_pool, MAX_CONNECTIONS, SOCKET_TIMEOUT_S)
-        self.script = cache(redis.register_script)
         # redis-py would make a dict of the fields, which hides a repeated one.
         for command in ("XREAD", "XRANGE"):
             redis.set_response_callback(command, lambda response, **kwargs: response)
@@ -51,6 +52,18 @@ class Streams:
     async def first(self, key: str) -> Entry | None:
         reply = await self.redis.execute_command("XRANGE", key, "-", "+", "COUNT", 1)
         return next(iter(parse_entries(reply)), None)
+
+    async def first_id(self, key: str, start: str = "-") -> str | None:
+        """Gives the first entry id from `start` on. The entry may be large, and stays in Redis."""
+        found = await self.run_script(_FIRST_ID, [key], start)
+        return found.decode() if found else None
+
+    async def run_script(self, source: str, keys: list[str], *arguments: str | int) -> Any:
+        """Runs a Lua script. Its source is sent only if Redis does not have it."""
+        try:
+            return await self.quick.run("EVALSHA", _sha_of(source), len(keys), *keys, *arguments)
+        except exceptions.NoScriptError:
+            return await self.quick.run("EVAL", source, len(keys), *keys, *arguments)
 
     async def create_group(self, key: str) -> None:
         try:
@@ -73,3 +86,8 @@ def parse_entries(reply: Any) -> list[Entry]:
         Entry(entry_id.decode(), list(zip(flat[::2], flat[1::2], strict=True)))
         for entry_id, flat in reply or ()
     ]
+
+
+@cache
+def _sha_of(source: str) -> str:
+    return hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

@@ -5,17 +5,16 @@ from dataclasses import dataclass, field
 
 from pydantic import TypeAdapter
 
+from specfleet_common.protocol.keys import Lane
 from specfleet_common.protocol.member import Member
 from specfleet_common.redis.streams import Streams
-
-LANES = ("interactive", "batch")
 
 
 @dataclass
 class LiveRequest:
     id: str
     trace_id: str
-    lane: str
+    lane: Lane
     sent_at: float  # seconds since the epoch
     is_running: bool = False
     prompt_tokens: int = 0
@@ -41,19 +40,15 @@ _view = TypeAdapter(LiveView)
 
 
 async def publish(streams: Streams, view: LiveView, ttl_s: float) -> None:
-    key = _key(streams, view.orchestrator)
+    key = streams.keys.live(view.orchestrator)
     await streams.redis.set(key, _view.dump_json(view), px=round(1000 * ttl_s))
 
 
 async def withdraw(streams: Streams, orchestrator: str) -> None:
-    await streams.redis.delete(_key(streams, orchestrator))
+    await streams.redis.delete(streams.keys.live(orchestrator))
 
 
 async def read_views(streams: Streams, members: Iterable[Member]) -> list[LiveView]:
-    keys = [_key(streams, member.name) for member in members if member.role == "orchestrator"]
+    keys = [streams.keys.live(one.name) for one in members if one.role == "orchestrator"]
     records = await streams.redis.mget(keys) if keys else []
     return [_view.validate_json(record) for record in records if record]
-
-
-def _key(streams: Streams, orchestrator: str) -> str:
-    return f"{streams.keys.namespace}:live:{orchestrator}"

@@ -4,9 +4,9 @@ import hashlib
 import re
 from dataclasses import dataclass, field
 
+from specfleet_common.model.tool_formats import ToolFormat
 from specfleet_common.protocol.request import Request
 from specfleet_orchestrator.output.text import OutputText
-from specfleet_orchestrator.prompt.tool_grammar import ToolFormat
 
 _NAME = re.compile(rb'"name": "([^"]+)"$')
 _QUOTE, _BACKSLASH, _OPEN, _CLOSE = b'"\\{}'
@@ -50,10 +50,10 @@ class _Call:
 class ToolCallParser:
     """Once the first call has opened, nothing is text. The ids follow from `origin` alone."""
 
-    def __init__(self, request: Request, form: ToolFormat, origin: str) -> None:
+    def __init__(self, request: Request, form: ToolFormat, heads: list[str], origin: str) -> None:
         self._origin = hashlib.sha256(origin.encode()).digest()
         self._opener = form.opener.encode() if isinstance(form.opener, str) else form.opener
-        self._heads = [head.encode() for head in form.untagged_heads(request)]
+        self._heads = [head.encode() for head in heads]
         self._is_json = request.constraint() is not None  # a tag in its strings is only text
         self._held = b""  # text that may yet open a call, or what has come since the last call
         self._has_text, self._is_calling = False, request.tool_choice != "auto"

@@ -18,9 +18,7 @@ from specfleet_common.settings import Settings
 from specfleet_orchestrator.output.detokenizer import Detokenizer
 from specfleet_orchestrator.output.tool_calls import ToolCallParser
 from specfleet_orchestrator.prompt.encoder import PromptEncoder, check_token_ids, prompt_field
-from specfleet_orchestrator.prompt.tool_grammar import translate_calls
-from specfleet_orchestrator.rounds.jump_forward import JumpForward
-from specfleet_orchestrator.rounds.planner import JumpPlanner
+from specfleet_orchestrator.prompt.tool_grammar import translate_calls, untagged_heads
 from specfleet_orchestrator.state import RequestState
 
 # The fields that a model's generation config may set, and their values if it does not.
@@ -37,11 +35,12 @@ class Prepared:
 
 class Admission:
     def __init__(self, card: ModelCard, settings: Settings) -> None:
-        self.card, self.detokenizer = card, Detokenizer(card.tokenizer)
+        self.card = card
+        self.detokenizer = Detokenizer(card.tokenizer)
         self.model_name = settings.target.served_model_name or settings.target.model_name
         self._settings = settings.orchestrator
         self._encoder = PromptEncoder(card, settings.target.chat_template)
-        self._compiler = GrammarCompiler(card.tokenizer, card.vocab_size, card.eos_tokens)
+        self.compiler = GrammarCompiler(card.tokenizer, card.vocab_size, card.eos_tokens)
         self._reasoning = find_reasoning(card.tokenizer.get_vocab(), card.vocab_size)
         # Apart, so that slow grammars hold up neither plain requests nor running ones.
         self._plain_threads, self._grammar_threads = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
@@ -53,21 +52,20 @@ class Admission:
     def prepare(self, request: Request) -> Prepared:
         """Makes every check that needs no target. Slow for a long prompt or a large grammar."""
         if request.model not in (None, self.model_name):
-            raise RequestError(
-                "model_not_found",
-                f"model: this fleet serves {self.model_name!r}, not {quote(request.model)}",
-            )
+            problem = f"this fleet serves {self.model_name!r}, not {quote(request.model)}"
+            raise RequestError("model_not_found", problem, "model")
         check_token_ids("stop_token_ids", request.stop_token_ids, self.card.vocab_size)
         check_token_ids("logit_bias", list(map(int, request.logit_bias)), self.card.vocab_size)
         prompt = self._encoder.encode(request)
         fit_max_tokens(request, len(prompt), self.card.max_context)
-        reasoning, grammar = self._block(request, prompt), None
+        reasoning = self._reasoning_block(request, prompt)
+        grammar = None
         if field := request.constraint_field:
             constraint = request.constraint()
             if constraint and not request.callable_tools:
                 source = translate(constraint)
             else:
-                source = translate_calls(request, self._encoder.tool_format, self._compiler)
+                source = translate_calls(request, self._encoder.tool_format, self.compiler)
             is_json = not constraint or constraint.kind == "json_schema"
             spec = GrammarSpec(
                 source,
@@ -77,19 +75,21 @@ class Admission:
                 is_fixed_json=is_json and request.json_whitespace == "fixed",
                 reasoning=reasoning,
             )
-            grammar = self._compiler.start(spec, field)
+            grammar = self.compiler.start(spec, field)
         return Prepared(request, prompt, reasoning, grammar)
 
-    def admit(self, prepared: Prepared, entry_id: str, max_context: int) -> RequestState:
+    def admit(self, prepared: Prepared, entry_key: str, max_context: int) -> RequestState:
         request, prompt = prepared.request, prepared.prompt
-        sampling = self._sampling(request, entry_id)
+        sampling = self._sampling(request, entry_key)
         grammar = prepared.grammar.detached() if prepared.grammar else None
         spec = grammar.spec if grammar else None
         # Under a grammar, `ignore_eos` bars EOS until nothing else is allowed, and it then ends.
         goes_past_eos = request.ignore_eos and not grammar
         calls = None
         if request.callable_tools:
-            calls = ToolCallParser(request, self._encoder.tool_format, f"{sampling.seed} {prompt}")
+            form = self._encoder.tool_format
+            heads = untagged_heads(request, form)
+            calls = ToolCallParser(request, form, heads, f"{sampling.seed} {prompt}")
         return RequestState(
             request,
             prompt,
@@ -109,15 +109,7 @@ class Admission:
             calls=calls,
         )
 
-    def jumps(self, state: RequestState) -> JumpForward | None:
-        if not state.grammar:
-            return None
-        planner = JumpPlanner(
-            self._compiler.tokenizer, self.detokenizer, self._settings.max_jump_tokens
-        )
-        return JumpForward(state, planner)
-
-    def _sampling(self, request: Request, entry_id: str) -> Sampling:
+    def _sampling(self, request: Request, entry_key: str) -> Sampling:
         # As in vLLM, a model that says `do_sample: false` is still sampled at its temperature.
         chosen: dict[str, Any] = {
             name: next(
@@ -130,7 +122,7 @@ class Admission:
         return Sampling(
             **chosen | {"top_k": max(0, chosen["top_k"])},
             vocab_size=self.card.vocab_size,
-            seed=seed_of(entry_id) if request.seed is None else request.seed,
+            seed=seed_of(entry_key) if request.seed is None else request.seed,
             presence_penalty=request.presence_penalty,
             frequency_penalty=request.frequency_penalty,
             logit_bias=tuple((int(token), bias) for token, bias in request.logit_bias.items()),
@@ -140,7 +132,7 @@ class Admission:
             verification=request.verification,
         )
 
-    def _block(self, request: Request, prompt: list[int]) -> Reasoning | None:
+    def _reasoning_block(self, request: Request, prompt: list[int]) -> Reasoning | None:
         """A raw prompt with no grammar gets its output as it is, tags and all."""
         if not (self._reasoning and (request.messages or request.constraint_field)):
             return None
@@ -151,22 +143,18 @@ class Admission:
 
 def fit_max_tokens(request: Request, num_prompt_tokens: int, max_context: int) -> int:
     room = max_context - num_prompt_tokens
+    context = f"the context of {max_context}"
     if room < 1:
-        raise RequestError(
-            "too_large",
-            f"{prompt_field(request)}: its {num_prompt_tokens} tokens leave no room for an answer "
-            f"in the context of {max_context}",
-        )
+        problem = f"its {num_prompt_tokens} tokens leave no room for an answer in {context}"
+        raise RequestError("too_large", problem, prompt_field(request), "context")
     for field in ("max_tokens", "min_tokens"):
         if (wanted := getattr(request, field) or 0) > room:
-            raise RequestError(
-                "too_large",
-                f"{field}: {quote(wanted)} and the prompt's {num_prompt_tokens} tokens do not fit "
-                f"the context of {max_context}; at most {room} would",
-            )
+            problem = f"{quote(wanted)} and the prompt's {num_prompt_tokens} tokens do not fit"
+            problem += f" {context}; at most {room} would"
+            raise RequestError("too_large", problem, field, "context")
     return request.max_tokens or room
 
 
-def seed_of(entry_id: str) -> int:
+def seed_of(entry_key: str) -> int:
     """The same for whoever serves the entry, and below 2^53 so that any JSON reader keeps it."""
-    return int.from_bytes(hashlib.sha256(entry_id.encode()).digest()[:8]) >> 11
+    return int.from_bytes(hashlib.sha256(entry_key.encode()).digest()[:8]) >> 11

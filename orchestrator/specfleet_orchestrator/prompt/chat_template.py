@@ -7,10 +7,10 @@ from contextlib import suppress
 from itertools import groupby
 from typing import Any
 
+from specfleet_common.model.tool_formats import CLOSE_TAG, OPEN_TAG, PYTHON_TAG, ToolFormat
 from specfleet_common.protocol.chat import ChatMessage, ToolCall
 from specfleet_common.protocol.request import Request
 from specfleet_orchestrator.prompt.plain_tools import in_plain_messages
-from specfleet_orchestrator.prompt.tool_grammar import CLOSE_TAG, OPEN_TAG, PYTHON_TAG, ToolFormat
 
 Json = dict[str, Any]
 

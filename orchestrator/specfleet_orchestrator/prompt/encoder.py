@@ -3,7 +3,7 @@
 import inspect
 from pathlib import Path
 
-from specfleet_common.errors import FatalError, RequestError, first_line
+from specfleet_common.errors import FatalError, RequestError, first_line, invalid
 from specfleet_common.grammar.constraint import blaming, check_size
 from specfleet_common.model.card import ModelCard
 from specfleet_common.protocol.request import Request
@@ -38,37 +38,33 @@ class PromptEncoder:
         else:
             tokens = self._encode_chat(request)
         if not tokens:
-            raise RequestError("invalid_request", f"{field}: is empty")
+            raise invalid(field, "is empty")
         check_token_ids(field, tokens, self._card.vocab_size)
         return tokens
 
     def _encode_chat(self, request: Request) -> list[int]:
         if not (self._template or self._tokenizer.chat_template):
-            raise RequestError(
-                "invalid_request",
-                "messages: the model has no chat template; send a raw prompt (--raw), "
+            raise invalid(
+                "messages",
+                "the model has no chat template; send a raw prompt (--raw), "
                 "or start the fleet with --chat-template",
             )
         if taken := sorted(self._reserved & request.chat_template_kwargs.keys()):
-            raise RequestError("invalid_request", f"chat_template_kwargs.{taken[0]}: is reserved")
+            raise invalid(f"chat_template_kwargs.{taken[0]}", "is reserved")
         self._check_size("messages", sum(len(one.content or "") for one in request.messages or ()))
         with blaming("tools"):
             check_size([tool.model_dump(exclude_defaults=True) for tool in request.tools])
         try:
             return self._chat.encode(request)
         except Exception as error:  # a template can raise anything
-            raise RequestError(
-                "invalid_request", f"messages: the chat template refused them: {first_line(error)}"
-            ) from None
+            problem = f"the chat template refused them: {first_line(error)}"
+            raise invalid("messages", problem) from None
 
     def _check_size(self, field: str, num_characters: int) -> None:
         """Spares tokenising megabytes that cannot fit however they split."""
-        if num_characters > self._card.max_context * self._longest_token:
-            raise RequestError(
-                "too_large",
-                f"{field}: {num_characters} characters cannot fit the context "
-                f"of {self._card.max_context} tokens",
-            )
+        if num_characters > (context := self._card.max_context) * self._longest_token:
+            problem = f"{num_characters} characters cannot fit the context of {context} tokens"
+            raise RequestError("too_large", problem, field, "context")
 
 
 def prompt_field(request: Request) -> str:
@@ -79,10 +75,8 @@ def prompt_field(request: Request) -> str:
 
 def check_token_ids(field: str, tokens: list[int], vocab_size: int) -> None:
     if (largest := max(tokens, default=0)) >= vocab_size:
-        raise RequestError(
-            "invalid_request",
-            f"{field}: the token id {largest} is outside the model's vocabulary of {vocab_size}",
-        )
+        problem = f"the token id {largest} is outside the model's vocabulary of {vocab_size}"
+        raise invalid(field, problem)
 
 
 def _read_template(setting: str) -> str:

@@ -8,7 +8,7 @@ import json
 from itertools import groupby
 from typing import Any
 
-from specfleet_orchestrator.prompt.tool_grammar import CLOSE_TAG, OPEN_TAG
+from specfleet_common.model.tool_formats import CLOSE_TAG, OPEN_TAG
 
 Json = dict[str, Any]
 

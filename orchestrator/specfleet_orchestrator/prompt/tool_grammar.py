@@ -1,43 +1,24 @@
-"""The formats in which models call tools, and the grammar of a reply that may hold calls."""
+"""The grammar of a reply that may hold tool calls."""
 
 import json
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from specfleet_common.errors import RequestError
 from specfleet_common.grammar.compiler import GrammarCompiler
 from specfleet_common.grammar.constraint import blaming, check_size, source_of, styled_schema
+from specfleet_common.model.tool_formats import ToolFormat
 from specfleet_common.protocol.request import Request
 from specfleet_orchestrator.prompt.tool_arguments import arguments_schema
-
-OPEN_TAG, CLOSE_TAG, PYTHON_TAG = "<tool_call>", "</tool_call>", "<|python_tag|>"
 
 _ANY_TEXT = "/(?s:.*)/"
 
 
-@dataclass(frozen=True)
-class ToolFormat:
-    """With C for `{"name": ..., "arguments": ...}`:
-
-    hermes  <tool_call>\\nC\\n</tool_call>\\n<tool_call>\\nC\\n</tool_call>
-    list    <tool_call>[C, C]</tool_call>
-    llama3  <|python_tag|>C; C   where the tag is optional, and `arguments` is `parameters`
-    """
-
-    kind: Literal["hermes", "list", "llama3"]
-    opener: int | str = OPEN_TAG  # a token, or a text if the tokenizer has none for it
-    closer: int | str = CLOSE_TAG
-
-    def head(self, name: str) -> str:
-        """A call up to its arguments."""
-        return f'{{"name": "{name}", "{"parameters" if self.kind == "llama3" else "arguments"}": '
-
-    def untagged_heads(self, request: Request) -> list[str]:
-        """Openings of a reply that make it a call. JSON content could open in the same way."""
-        if self.kind != "llama3" or (request.tool_choice == "auto" and request.constraint()):
-            return []
-        return [self.head(tool.function.name) for tool in request.callable_tools]
+def untagged_heads(request: Request, form: ToolFormat) -> list[str]:
+    """Gives the openings that make a reply a call with no tag. None if JSON could open so too."""
+    if form.kind != "llama3" or (request.tool_choice == "auto" and request.constraint()):
+        return []
+    return [form.head(tool.function.name) for tool in request.callable_tools]
 
 
 def translate_calls(request: Request, form: ToolFormat, compiler: GrammarCompiler) -> str:
@@ -59,7 +40,7 @@ def _source(request: Request, form: ToolFormat, check: Callable[[dict[str, Any]]
             schema = arguments_schema(tool.function, request.json_whitespace, check)
         calls.append(f'{_term(form.head(tool.function.name))} %json {json.dumps(schema)} "}}"')
     rules = {"call": "\n  | ".join(calls), "calls": _calls(request, form)}
-    opener, heads = _term(form.opener), form.untagged_heads(request)
+    opener, heads = _term(form.opener), untagged_heads(request, form)
     if request.tool_choice != "auto":
         rules["start"] = f"{opener}{'?' * bool(heads)} calls"
     elif constraint := request.constraint():

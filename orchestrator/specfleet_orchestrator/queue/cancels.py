@@ -2,14 +2,13 @@
 
 from collections.abc import Callable
 
+from specfleet_common.protocol.keys import Lane
 from specfleet_common.redis.retries import with_retries
 from specfleet_common.redis.streams import Streams, entry_time
 
 # Another orchestrator may be this far behind in reading.
 _GRACE_MS = 10_000
 _MAX_ID_LENGTH = 128
-# Only the id leaves Redis, since the entry may be large.
-_OLDEST = "local e = redis.call('XRANGE', KEYS[1], '-', '+', 'COUNT', 1)[1] return e and e[1]"
 
 
 class Cancels:
@@ -42,8 +41,8 @@ class Cancels:
         streams = self._streams
         seconds, _ = await streams.redis.time()
         horizon = seconds * 1000 - _GRACE_MS
-        for lane in (streams.keys.requests, streams.keys.batch):
-            if oldest := await streams.script(_OLDEST)([lane]):
-                horizon = min(horizon, entry_time(oldest.decode()))
+        for lane in Lane:
+            if oldest := await streams.first_id(streams.keys.lane(lane)):
+                horizon = min(horizon, entry_time(oldest))
         await streams.redis.xtrim(streams.keys.cancel, minid=horizon, approximate=False)
         self._latest = {name: time for name, time in self._latest.items() if time >= horizon}

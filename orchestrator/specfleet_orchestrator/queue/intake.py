@@ -2,43 +2,18 @@
 
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
-from dataclasses import dataclass
 from typing import Any, Self
 
 from redis.asyncio import ConnectionPool, Redis
 from redis.exceptions import ResponseError
 
-from specfleet_common.protocol.keys import GROUP, Keys
+from specfleet_common.protocol.keys import GROUP, EntryKey, Lane
 from specfleet_common.redis.retries import with_retries
 from specfleet_common.redis.streams import BLOCK_MS, Entry, Streams
 from specfleet_orchestrator.queue.entry_parser import EntryParser
 
 # Small, so that a burst spreads over the orchestrators.
-BATCH = 16
-
-
-@dataclass(frozen=True)
-class Lane:
-    stream: str
-    is_bulk: bool
-
-    @staticmethod
-    def both(keys: Keys) -> tuple["Lane", "Lane"]:
-        return Lane(keys.requests, is_bulk=False), Lane(keys.batch, is_bulk=True)
-
-
-@dataclass(frozen=True)
-class Ticket:
-    """An entry that we hold."""
-
-    lane: Lane
-    entry_id: str
-    strikes: int | None = None  # None unless it was taken over; see leases.py
-
-    @property
-    def key(self) -> str:
-        """Unlike a user's id, or an entry id across the two lanes, it is never used twice."""
-        return f"batch:{self.entry_id}" if self.lane.is_bulk else self.entry_id
+MAX_TAKEN = 16
 
 
 class Intake:
@@ -57,18 +32,19 @@ class Intake:
 
     async def read(self, lane: Lane) -> list[Entry]:
         """New entries. Those of a reply that was lost come back through `Leases.take_over`."""
-        options = ("GROUP", GROUP, self._consumer, "COUNT", BATCH, "BLOCK", BLOCK_MS)
+        stream = self._streams.keys.lane(lane)
+        options = ("GROUP", GROUP, self._consumer, "COUNT", MAX_TAKEN, "BLOCK", BLOCK_MS)
         try:
-            reply = await self._ask("XREADGROUP", *options, "STREAMS", lane.stream, ">")
+            reply = await self._ask("XREADGROUP", *options, "STREAMS", stream, ">")
             return list(reply[0][1]) if reply else []
         except ResponseError as error:
             if "NOGROUP" not in str(error) and "UNBLOCKED" not in str(error):
                 raise
-        await with_retries(lambda: self._streams.create_group(lane.stream))
+        await with_retries(lambda: self._streams.create_group(stream))
         return []
 
-    async def fetch(self, ticket: Ticket) -> Entry | None:
-        found = await self._ask("XRANGE", ticket.lane.stream, ticket.entry_id, ticket.entry_id)
+    async def fetch(self, key: EntryKey) -> Entry | None:
+        found = await self._ask("XRANGE", self._streams.keys.lane(key.lane), key.id, key.id)
         return found[0] if found else None
 
     async def _ask(self, *command: str | int) -> Any:

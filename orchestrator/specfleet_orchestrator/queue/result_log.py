@@ -8,20 +8,23 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from specfleet_common.errors import RequestError
+from specfleet_common.errors import invalid
 from specfleet_common.protocol.entry import Submission
-from specfleet_common.protocol.keys import GROUP
+from specfleet_common.protocol.events import (
+    ErrorEvent,
+    Event,
+    LastEvent,
+    decode_event,
+    encode_event,
+)
+from specfleet_common.protocol.keys import GROUP, EntryKey
 from specfleet_common.redis.retries import with_retries
 from specfleet_common.redis.streams import Streams
-from specfleet_orchestrator import events
-from specfleet_orchestrator.events import Event
 from specfleet_orchestrator.queue import lua
-from specfleet_orchestrator.queue.intake import Ticket
 
 # Rounds run at most this many events ahead of Redis.
 MAX_UNWRITTEN = 32
 _ID_IN_USE = -3
-_LAST = ("done", "error")
 
 
 class NotOursError(Exception):
@@ -31,21 +34,25 @@ class NotOursError(Exception):
 @dataclass(frozen=True)
 class Opened:
     now_ms: int  # by Redis's clock, which gave the entry its id
-    num_ahead: int  # in its lane
+    queue_position: int  # how many entries of its lane are before it
 
 
 class ResultLog:
     """Each event's `crc` covers all before it, so the last one tells whose history it is."""
 
     def __init__(
-        self, streams: Streams, owner: str, ticket: Ticket, submission: Submission, ttl_s: int
+        self, streams: Streams, owner: str, key: EntryKey, submission: Submission, ttl_s: int
     ) -> None:
-        self.id = submission.id or ticket.key
-        self.events: list[Event] = []
+        self.id = submission.id or str(key)
+        self.events: list[dict[str, str]] = []  # as Redis holds them
         self.is_damaged = False  # someone has deleted or added events
         self.on_failure: Callable[[Exception], None] = lambda _: None
-        self._streams, self._owner, self._ticket = streams, owner, ticket
-        self._submission, self._ttl_s = submission, ttl_s
+        self._streams = streams
+        self._owner = owner
+        self._key = key
+        self._submission = submission
+        self._ttl_s = ttl_s
+        self._has_ended = False
         self._num_written = self._num_missing = 0
         self._writer: asyncio.Task[None] | None = None
         self._failure: Exception | None = None
@@ -69,12 +76,16 @@ class ResultLog:
             self._num_missing = length - len(written) if self.is_damaged else 0
         return Opened(*rest)
 
+    def history(self) -> list[Event | None]:
+        """Gives the events so far. One of a type that we do not know is None."""
+        return list(map(decode_event, self.events))
+
     async def append(self, event: Event) -> None:
         """Writes in the background, in order. Waits only for the last event, or when far ahead."""
         self._add(event)
         if self._writer is None or self._writer.done():
             self._writer = asyncio.create_task(self._write_behind())
-        if event["type"] in _LAST or len(self.events) - self._num_written >= MAX_UNWRITTEN:
+        if self._has_ended or len(self.events) - self._num_written >= MAX_UNWRITTEN:
             await self.flush()
 
     async def flush(self) -> None:
@@ -90,12 +101,14 @@ class ResultLog:
     def _add(self, event: Event) -> None:
         if self._failure:
             raise self._failure
-        if event["type"] in _LAST and self._submission.metadata is not None:
-            event = event | {"metadata": self._submission.metadata}
+        fields = encode_event(event)
+        self._has_ended = isinstance(event, LastEvent)
+        if self._has_ended and self._submission.metadata is not None:
+            fields["metadata"] = self._submission.metadata
         if not self.events:
-            event = event | {"entry_id": self._ticket.key, "digest": self._submission.digest}
-        history = "\0".join([self._crc(len(self.events)), *event.values()])
-        self.events.append(event | {"crc": f"{zlib.crc32(history.encode()):08x}"})
+            fields |= {"entry_id": str(self._key), "digest": self._submission.digest}
+        history = "\0".join([self._crc(len(self.events)), *fields.values()])
+        self.events.append(fields | {"crc": f"{zlib.crc32(history.encode()):08x}"})
 
     def _crc(self, length: int) -> str:
         return self.events[length - 1].get("crc", "") if length else ""
@@ -111,7 +124,8 @@ class ResultLog:
     async def _write(self) -> None:
         while (after := self._num_written) < len(self.events):
             batch = self.events[after : after + MAX_UNWRITTEN]
-            ttl_s = self._ttl_s if batch[-1]["type"] in _LAST else 0
+            is_last = self._has_ended and after + len(batch) == len(self.events)
+            ttl_s = self._ttl_s if is_last else 0
             flat = [item for e in batch for item in (str(2 * len(e)), *chain(*e.items()))]
             expected = after + self._num_missing, self._crc(after)
             length, *crc = await self._run("append", *expected, ttl_s, *flat)
@@ -124,21 +138,22 @@ class ResultLog:
             self._num_written = length
 
     async def _check(self, length: int) -> None:
-        if length == _ID_IN_USE and self.id != self._ticket.key:
-            taken, self.id, self.events, self._num_written = self.id, self._ticket.key, [], 0
-            self._num_missing = 0
-            message = f"id: {taken!r} is in use by another request; choose a new id"
-            self._add(events.error(RequestError("invalid_request", message)))
+        if length == _ID_IN_USE and self.id != str(self._key):
+            refusal = invalid("id", f"{self.id!r} is in use by another request; choose a new id")
+            self.id = str(self._key)
+            self.events = []
+            self._num_written = self._num_missing = 0
+            self._add(ErrorEvent.of(refusal))
             await self._write()
         if length < 0:
             raise NotOursError
 
     async def _run(self, step: str, *arguments: str | int) -> Any:
-        keys, ticket, submission = self._streams.keys, self._ticket, self._submission
-        script = partial(self._streams.quick.run_script, lua.source("fence", step))
-        names = [ticket.lane.stream, keys.results(self.id), keys.claims, keys.deaths(ticket.key)]
+        keys, entry, submission = self._streams.keys, self._key, self._submission
+        script = partial(self._streams.run_script, lua.source("fence", step))
+        names = [keys.lane(entry.lane), keys.results(self.id), keys.claims, keys.deaths(entry)]
         names += [keys.requests, keys.batch]
         if submission.reply_to:
             names.append(keys.replies(submission.reply_to))
-        who = GROUP, self._owner, ticket.entry_id, ticket.key, self.id, submission.digest
+        who = GROUP, self._owner, entry.id, str(entry), self.id, submission.digest
         return await with_retries(lambda: script(names, *who, *arguments))

@@ -3,12 +3,14 @@
 import json
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Any
+from typing import Any, TypeGuard
 
 from specfleet_common.errors import RequestError
+from specfleet_common.protocol.events import Event, StartEvent, TokensEvent
 from specfleet_common.sampling import Logprobs
-from specfleet_orchestrator.events import Event
-from specfleet_orchestrator.state import RequestState, Source
+from specfleet_orchestrator.state import RequestState
+
+_OTHER_SETUP = "the next one has another tokenizer, template or release"
 
 
 class Checkpoints:
@@ -17,7 +19,7 @@ class Checkpoints:
     def __init__(self) -> None:
         self._recorded: dict[str, Any] = {}
 
-    def add(self, event: Event, state: RequestState) -> Event:
+    def record(self, state: RequestState) -> str:
         now = vars(state.stats) | {"skips": dict(state.stats.skips)}  # `asdict` is slow
         now |= {"max_tokens": state.max_tokens, "finish": state.finish_reason}
         changed = {
@@ -26,41 +28,41 @@ class Checkpoints:
             if value != self._recorded.get(name, type(value)())
         }
         self._recorded = now
-        return event | {"checkpoint": json.dumps(changed, separators=(",", ":"))}
+        return json.dumps(changed, separators=(",", ":"))
 
-    def replay(self, state: RequestState, events: Sequence[Event]) -> None:
+    def replay(self, state: RequestState, events: Sequence[Event | None]) -> None:
         """Tokens take the path that they took before, so all that follows from them comes back."""
-        start = events[0]
-        began_as = {"prompt_tokens": state.num_prompt_tokens, "seed": state.sampling.seed}
-        if any(start.get(name) != str(value) for name, value in began_as.items()):
-            raise _cannot_go_on()
         recorded = self._recorded = asdict(state.stats)
         for event in events:
-            changed = json.loads(event.get("checkpoint", "{}"))
+            if not (isinstance(event, TokensEvent) or _began_alike(event, state)):
+                raise cannot_go_on(_OTHER_SETUP)
+            changed = json.loads(event.checkpoint or "{}")
             recorded |= changed
             state.max_tokens = recorded.get("max_tokens", state.max_tokens)
-            # Only a jump counts forced tokens and no pass.
-            is_jump = "forced_tokens" in changed and "target_passes" not in changed
-            source: Source = "forced" if is_jump else "bonus"
-            state.commit(json.loads(event.get("token_ids", "[]")), source, _logprobs(event))
+            if isinstance(event, TokensEvent):
+                # Only a jump counts forced tokens and no pass.
+                is_jump = "forced_tokens" in changed and "target_passes" not in changed
+                state.commit(event.token_ids, "forced" if is_jump else "bonus", _logprobs(event))
             state.finish_reason = changed.get("finish", state.finish_reason)
-            if event is not start and state.take().text != event["text"]:
-                raise _cannot_go_on()
+            if isinstance(event, TokensEvent) and state.take().text != event.text:
+                raise cannot_go_on(_OTHER_SETUP)
         for name in asdict(state.stats):
             setattr(state.stats, name, recorded[name])
         self._recorded = recorded | asdict(state.stats)  # a copy, for counters that are dicts
 
 
-def _logprobs(event: Event) -> list[Logprobs]:
+def cannot_go_on(why: str) -> RequestError:
+    advice = "send the request again under a new id"
+    return RequestError("unavailable", f"its orchestrator left, and {why}; {advice}")
+
+
+def _began_alike(event: Event | None, state: RequestState) -> TypeGuard[StartEvent]:
+    wanted = state.num_prompt_tokens, state.sampling.seed
+    return isinstance(event, StartEvent) and (event.prompt_tokens, event.seed) == wanted
+
+
+def _logprobs(event: TokensEvent) -> list[Logprobs]:
     return [
-        Logprobs(own["logprob"], [(top["token_id"], top["logprob"]) for top in own["top_logprobs"]])
-        for own in json.loads(event.get("logprobs", "[]"))
+        Logprobs(row["logprob"], [(top["token_id"], top["logprob"]) for top in row["top_logprobs"]])
+        for row in event.logprobs or ()
     ]
-
-
-def _cannot_go_on() -> RequestError:
-    return RequestError(
-        "unavailable",
-        "its orchestrator left, and the next one has another tokenizer, template or release; "
-        "send the request again under a new id",
-    )

@@ -21,7 +21,7 @@ class JumpForward:
         state = self._state
         if problem := self._grammar.error:
             field = state.request.constraint_field
-            raise RequestError("invalid_request", f"{field}: the grammar cannot go on: {problem}")
+            raise RequestError("invalid_request", f"the grammar cannot go on: {problem}", field)
         if self._mode == "off":
             return False
         plan = self._planner.plan(self._grammar, self._recent, state.num_remaining)

@@ -3,21 +3,22 @@
 import asyncio
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from specfleet_common.drafting.limits import CHEAP, TreeLimits
+from specfleet_common.drafting.limits import TreeLimits
 from specfleet_common.drafting.tree import TokenTree
 from specfleet_common.protocol.messages import Verified
 from specfleet_orchestrator.interrupt import Interrupt
-from specfleet_orchestrator.rounds.budget import Budget, fixed_limits
-from specfleet_orchestrator.rounds.context import RoundContext
+from specfleet_orchestrator.prompt.admission import Admission
 from specfleet_orchestrator.rounds.drafting import Draft, DraftStep
+from specfleet_orchestrator.rounds.fleet import FleetView
 from specfleet_orchestrator.rounds.jump_forward import JumpForward
+from specfleet_orchestrator.rounds.planner import JumpPlanner
+from specfleet_orchestrator.rounds.policy import choose_policy
 from specfleet_orchestrator.rounds.verifying import VerifyStep
-from specfleet_orchestrator.routing.router import RemoteWorker
-from specfleet_orchestrator.state import RequestState
+from specfleet_orchestrator.routing.route import Run
+from specfleet_orchestrator.routing.worker import RemoteWorker
 from specfleet_orchestrator.telemetry.request_trace import RequestTrace
 
 # Indexing more tokens than this for lookup takes over a millisecond.
@@ -28,19 +29,18 @@ T = TypeVar("T")
 
 class RoundRunner:
     def __init__(
-        self,
-        fleet: RoundContext,
-        key: str,
-        state: RequestState,
-        jumps: JumpForward | None,
-        fingerprint: str,
-        watch: RequestTrace,
+        self, fleet: FleetView, admission: Admission, run: Run, trace: RequestTrace
     ) -> None:
-        self._state, self._jumps, self._watch = state, jumps, watch
-        self._max_nodes = fleet.settings.max_tree_nodes * (state.request.speculation == "auto")
-        self._budget = Budget(self._max_nodes)
-        self._drafting = DraftStep(fleet, key, state, self._budget, watch.traceparent)
-        self._verifying = VerifyStep(fleet, key, state, fingerprint, watch.traceparent)
+        self._state = run.state
+        self._trace = trace
+        self._policy = choose_policy(fleet, run.state)
+        self._drafting = DraftStep(fleet, run, self._policy)
+        self._verifying = VerifyStep(fleet, run, self._policy)
+        self._jumps = None
+        if run.state.grammar:
+            tokenizer = admission.compiler.tokenizer
+            planner = JumpPlanner(tokenizer, admission.detokenizer, fleet.settings.max_jump_tokens)
+            self._jumps = JumpForward(run.state, planner)
         self._number = 0
 
     async def run_one(self, interrupt: Interrupt) -> None:
@@ -50,7 +50,8 @@ class RoundRunner:
             return
         self._number += 1
         target = await self._find_target(interrupt)
-        num_pending, started = self._verifying.num_pending, time.perf_counter()
+        num_pending = self._verifying.num_pending
+        started = time.perf_counter()
         draft, limits = await self._draft(target, interrupt)
         drafted = time.perf_counter()
         draft = await self._graft(draft, limits)
@@ -59,9 +60,9 @@ class RoundRunner:
             if num_pending is not None:
                 times = drafted - started, time.perf_counter() - grafted
                 self._account(target, num_pending, draft.tree, verdict, *times)
-            with self._watch.step("commit", self._number):
+            with self._trace.step("commit", self._number):
                 await self._compute(partial(self._commit, draft.tree, verdict))
-                self._watch.committed(draft.tree, verdict.path)
+                self._trace.committed(draft.tree, verdict.path)
 
     def close(self) -> None:
         self._drafting.close()
@@ -70,37 +71,22 @@ class RoundRunner:
     async def _find_target(self, interrupt: Interrupt) -> RemoteWorker:
         if target := self._verifying.target():
             return target
-        with self._watch.step("route", self._number):
+        with self._trace.step("route", self._number):
             async with interrupt.allowed():
                 return await self._verifying.find_target()
 
-    def _limits(self, target: RemoteWorker, drafter: RemoteWorker | None) -> TreeLimits:
-        max_depth = self._state.num_remaining - 1  # the bonus takes the last place
-        if rows := target.member.tree_rows:
-            return fixed_limits(rows, target.load, self._max_nodes, max_depth)
-        num_pending = self._verifying.num_pending
-        limits = self._budget.limits(
-            target.as_load(),
-            drafter.as_load() if drafter else None,
-            len(self._state.tokens) - 1 if num_pending is None else num_pending,
-            max_depth,
-        )
-        if self._state.stats.target_passes:
-            return limits
-        # The first token waits for no row that is not nearly free.
-        return replace(limits, prices=tuple(price for price in limits.prices if price <= CHEAP))
-
     async def _draft(self, target: RemoteWorker, interrupt: Interrupt) -> tuple[Draft, TreeLimits]:
-        drafting, draft = self._drafting, None
-        drafter = await drafting.choose_drafter(target) if self._max_nodes else None
-        limits = self._limits(target, drafter)
-        # With no room for a tree, a drafter may still read the prompt for the rounds to come.
-        if not (
-            limits.max_nodes
-            or (drafter and limits.max_depth and self._number == 1 and not target.member.tree_rows)
-        ):
+        drafting, policy = self._drafting, self._policy
+        drafter = await drafting.choose_drafter(target) if policy.max_nodes else None
+        if (num_pending := self._verifying.num_pending) is None:
+            num_pending = len(self._state.tokens) - 1
+        limits = policy.limits(target, drafter, num_pending)
+        # With no room for a tree, a drafter may still prefill for the rounds to come.
+        may_prefill = policy.prefills_drafter_early and self._number == 1 and limits.max_depth
+        if not (limits.max_nodes or (drafter and may_prefill)):
             return Draft(), limits
-        with self._watch.step("draft", self._number) as (span, traceparent):
+        with self._trace.step("draft", self._number) as (span, traceparent):
+            draft = None
             if drafter:
                 async with interrupt.allowed():
                     draft = await drafting.ask(drafter, target, limits, self._number, traceparent)
@@ -114,7 +100,7 @@ class RoundRunner:
     async def _graft(self, draft: Draft, limits: TreeLimits) -> Draft:
         if not (self._jumps and draft.tree):
             return draft
-        with self._watch.step("graft", self._number) as (span, _):
+        with self._trace.step("graft", self._number) as (span, _):
             tree = await self._compute(partial(self._jumps.graft, draft.tree, limits))
             span.set_attributes(
                 {"specfleet.nodes": len(tree), "specfleet.forced": sum(tree.forced)}
@@ -122,7 +108,7 @@ class RoundRunner:
             return Draft(tree, draft.draws)
 
     async def _verify(self, draft: Draft, interrupt: Interrupt) -> Verified | None:
-        with self._watch.step("verify", self._number) as (span, traceparent):
+        with self._trace.step("verify", self._number) as (span, traceparent):
             async with interrupt.allowed():
                 verdict = await self._verifying.verify(draft, self._number, traceparent)
             if verdict and span.is_recording():
@@ -156,7 +142,7 @@ class RoundRunner:
     ) -> None:
         """For a round that read no prompt."""
         num_tokens, num_rows = num_pending + len(verdict.path) + 1, num_pending + len(tree) + 1
-        self._budget.record(target.as_load(), num_tokens, num_rows, draft_s)
+        self._policy.budget.record(target.as_load(), num_tokens, num_rows, draft_s)
         stats = self._state.stats
         stats.timed_rounds += 1
         stats.draft_ms = round(stats.draft_ms + 1e3 * draft_s, 2)

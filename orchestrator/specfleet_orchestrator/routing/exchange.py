@@ -43,11 +43,11 @@ class Exchange:
 
     def ask(self, worker: str, job: Job) -> PendingJob:
         """Replies to this request's earlier jobs on that worker are dropped from here on."""
-        asked = self._awaited.get((worker, job.request))
-        if not (asked and asked.round == job.round):
-            asked = self._awaited[worker, job.request] = PendingJob(job.round)
+        pending = self._awaited.get((worker, job.request))
+        if not (pending and pending.round == job.round):
+            pending = self._awaited[worker, job.request] = PendingJob(job.round)
         self._post(worker, job)
-        return asked
+        return pending
 
     def release(self, worker: str, request: str, traceparent: str) -> None:
         self._awaited.pop((worker, request), None)
@@ -74,16 +74,16 @@ class Exchange:
                     self._deliver(message)
 
     def _deliver(self, reply: Reply) -> None:
-        asked = self._awaited.get((reply.worker, reply.request))
-        if asked is None or asked.round != reply.round:
+        pending = self._awaited.get((reply.worker, reply.request))
+        if pending is None or pending.round != reply.round:
             return
         if isinstance(reply, Ahead):
-            asked.ahead = reply.tree
+            pending.ahead = reply.tree
         elif isinstance(reply, Started):
-            asked.has_started = True
-        elif asked.reply is None:
-            asked.reply = reply
-            asked.wake()
+            pending.has_started = True
+        elif pending.reply is None:
+            pending.reply = reply
+            pending.wake()
 
     def _post(self, worker: str, message: Header) -> None:
         self._outbox[worker].append(message)

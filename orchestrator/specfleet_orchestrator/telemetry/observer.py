@@ -11,8 +11,8 @@ import structlog
 from opentelemetry.trace import Tracer
 from redis.exceptions import RedisError, ResponseError
 
-from specfleet_common.errors import RequestError
-from specfleet_common.protocol.keys import GROUP
+from specfleet_common.protocol.entry import Submission
+from specfleet_common.protocol.keys import GROUP, Lane
 from specfleet_common.protocol.member import Role
 from specfleet_common.protocol.request import Request
 from specfleet_common.redis.registry import Registry
@@ -20,8 +20,9 @@ from specfleet_common.redis.retries import with_retries
 from specfleet_common.redis.streams import Streams, entry_time
 from specfleet_common.settings import Settings
 from specfleet_common.telemetry import live
-from specfleet_common.telemetry.live import LANES, LiveRequest, LiveView
+from specfleet_common.telemetry.live import LiveRequest, LiveView
 from specfleet_common.telemetry.monitoring import Monitor, membership
+from specfleet_orchestrator.queue.leases import Lease
 from specfleet_orchestrator.telemetry.metrics import Metrics
 from specfleet_orchestrator.telemetry.request_trace import RequestTrace
 from specfleet_orchestrator.telemetry.spans import RequestSpans
@@ -29,8 +30,6 @@ from specfleet_orchestrator.telemetry.spans import RequestSpans
 _TICK_S = 1.0
 _RATE_TICKS = 10
 _MAX_LISTED = 100
-# Only the id leaves Redis, since the entry may be large.
-_NEXT_ID = "local e = redis.call('XRANGE', KEYS[1], ARGV[1], '+', 'COUNT', 1)[1] return e and e[1]"
 
 
 class OrchestratorObserver:
@@ -42,7 +41,7 @@ class OrchestratorObserver:
         self._streams, self._tracer = streams, tracer
         self._metrics = Metrics(self.monitor.registry)
         self._metrics.running.set_function(lambda: sum(self._count_running().values()))
-        self._watches: set[RequestTrace] = set()
+        self._traces: set[RequestTrace] = set()
         self._history: deque[tuple[float, list[float]]] = deque(maxlen=_RATE_TICKS)
 
     @asynccontextmanager
@@ -60,28 +59,21 @@ class OrchestratorObserver:
 
     @contextmanager
     def request(
-        self,
-        key: str,
-        request_id: str,
-        request: Request | RequestError,
-        digest: str,
-        *,
-        taken_over: bool = False,
+        self, lease: Lease, request_id: str, submission: Submission
     ) -> Iterator[RequestTrace]:
-        """`key` is the entry id, after `batch:` in the bulk lane. Log lines get both ids."""
-        lane, _, entry_id = key.rpartition(":")
+        """Follows a request while this owner has it. Log lines get its id and its trace's."""
         # Redis's clock may be ahead of ours, and a client may have chosen the entry id.
-        sent_ns = min(entry_time(entry_id) * 10**6, time.time_ns())
-        valid = request if isinstance(request, Request) else None
-        identity = f"{self._settings.namespace} {key} {digest}"
+        sent_ns = min(entry_time(lease.key.id) * 10**6, time.time_ns())
+        valid = submission.request if isinstance(submission.request, Request) else None
+        identity = f"{self._settings.namespace} {lease.key} {submission.digest}"
         caller = valid.traceparent if valid else None
         spans = RequestSpans(self._tracer, self._settings, identity, caller, sent_ns)
-        shown = LiveRequest(request_id, spans.trace_id, lane or LANES[0], sent_ns / 1e9)
+        shown = LiveRequest(request_id, spans.trace_id, lease.key.lane, sent_ns / 1e9)
         if spans.is_recording:
             spans.root.set_attributes(
                 {
                     "specfleet.request": request_id,
-                    "specfleet.lane": shown.lane,
+                    "specfleet.lane": shown.lane.value,
                     "specfleet.orchestrator": self._name,
                     "gen_ai.provider.name": "specfleet",
                     "gen_ai.request.model": self._model,
@@ -89,20 +81,20 @@ class OrchestratorObserver:
                     "gen_ai.response.id": request_id,
                 }
             )
-        if taken_over:
+        if lease.is_takeover:
             self._metrics.takeovers.inc()
             spans.root.add_event("takeover", {"specfleet.orchestrator": self._name})
-        self._watches.add(watch := RequestTrace(shown, valid, spans, self._metrics))
+        self._traces.add(trace := RequestTrace(shown, valid, spans, self._metrics))
         try:
             with structlog.contextvars.bound_contextvars(id=request_id, trace=spans.trace_id):
-                yield watch
+                yield trace
         finally:
-            self._watches.remove(watch)
+            self._traces.remove(trace)
             spans.end_stretch()
 
     def _count_running(self) -> Counter[str]:
         # A copy, because a scrape counts from another thread.
-        return Counter(watch.live.lane for watch in self._watches.copy() if watch.live.is_running)
+        return Counter(trace.live.lane for trace in self._traces.copy() if trace.live.is_running)
 
     async def _tick_forever(self) -> None:
         while True:
@@ -121,7 +113,7 @@ class OrchestratorObserver:
         self._history.append((now, totals))
         then, before = self._history[0]
         tokens, rounds, *by_depth = (a - b for a, b in zip(totals, before, strict=True))
-        requests = [watch.live for watch in self._watches]
+        requests = [trace.live for trace in self._traces]
         requests.sort(key=lambda request: (not request.is_running, request.sent_at))
         return LiveView(
             self._name,
@@ -139,11 +131,12 @@ class OrchestratorObserver:
         for role in get_args(Role):
             metrics.members.labels(role).set(sum(member.role == role for member in members))
         views = await live.read_views(streams, members)
-        for lane, key in zip(LANES, (streams.keys.requests, streams.keys.batch), strict=True):
+        for lane in Lane:
+            key = streams.keys.lane(lane)
             backlog = await streams.redis.xlen(key)
             num_running = sum(view.running.get(lane, 0) for view in views)
-            held = (watch.live for watch in self._watches if not watch.live.is_running)
-            times = [request.sent_at for request in held if request.lane == lane]
+            waiting = (trace.live for trace in self._traces if not trace.live.is_running)
+            times = [request.sent_at for request in waiting if request.lane == lane]
             if backlog and (unread := await self._first_unread(key)):
                 times.append(entry_time(unread) / 1000)
             metrics.backlog.labels(lane).set(backlog)
@@ -156,5 +149,4 @@ class OrchestratorObserver:
             for group in await self._streams.redis.xinfo_groups(key):
                 if group["name"] == GROUP.encode():
                     last = group["last-delivered-id"]
-        found = await self._streams.script(_NEXT_ID)([key], [b"(" + last])
-        return found.decode() if found else None
+        return await self._streams.first_id(key, f"({last.decode()}")

@@ -7,9 +7,9 @@ from contextlib import contextmanager
 from opentelemetry.trace import Span, StatusCode
 
 from specfleet_common.drafting.tree import TokenTree
+from specfleet_common.protocol.events import ErrorEvent, LastEvent
 from specfleet_common.protocol.request import Request
 from specfleet_common.telemetry.live import LiveRequest
-from specfleet_orchestrator.events import Event
 from specfleet_orchestrator.state import RequestState
 from specfleet_orchestrator.telemetry.metrics import Metrics
 from specfleet_orchestrator.telemetry.spans import RequestSpans
@@ -96,11 +96,11 @@ class RequestTrace:
         self._counted, self._sent_at = counts, now
         self.live.tokens = self._state.num_output_tokens
 
-    def ended(self, last: Event) -> None:
+    def ended(self, last: LastEvent) -> None:
         """We wrote the last event. Without this call, the request's span is its next owner's."""
         self.sent()
         metrics = self._metrics
-        metrics.requests.labels(last.get("finish_reason") or last["code"]).inc()
+        metrics.requests.labels(outcome_of(last)).inc()
         metrics.duration.observe(time.time() - self.live.sent_at)
         if state := self._state:
             num_cached = min(state.stats.cached_tokens, state.num_prompt_tokens)
@@ -113,6 +113,10 @@ class RequestTrace:
             # like clock skew to Jaeger, so this one ends with the work before that event.
             ended_ns = self._active_ns if self.live.rounds else time.time_ns()
             self._spans.end(self._request, state, last, ended_ns)
+
+
+def outcome_of(last: LastEvent) -> str:
+    return last.code if isinstance(last, ErrorEvent) else last.finish_reason
 
 
 def _by_source(state: RequestState) -> tuple[int, int, int]:

@@ -17,10 +17,10 @@ from opentelemetry.sdk.trace.id_generator import IdGenerator
 from opentelemetry.trace import Span, SpanKind, StatusCode, Tracer
 from opentelemetry.util.types import AttributeValue
 
+from specfleet_common.protocol.events import DoneEvent, ErrorEvent, LastEvent
 from specfleet_common.protocol.request import Request
 from specfleet_common.settings import Settings
 from specfleet_common.telemetry.tracing import context_of, trace_id_in, traceparent_of
-from specfleet_orchestrator.events import Event
 from specfleet_orchestrator.state import RequestState
 
 Attributes = Mapping[str, AttributeValue]
@@ -114,7 +114,7 @@ class RequestSpans:
         slowest.end(started_ns + took_ns)
 
     def end(
-        self, request: Request | None, state: RequestState | None, last: Event, ended_ns: int
+        self, request: Request | None, state: RequestState | None, last: LastEvent, ended_ns: int
     ) -> None:
         root = self.root
         self.end_stretch()
@@ -122,11 +122,11 @@ class RequestSpans:
             root.set_attributes(_asked(request))
         if state:
             root.set_attributes(_served(state))
-        if last["type"] == "error":
-            root.set_attribute("error.type", last["code"])
-            root.set_status(StatusCode.ERROR, last["code"])  # its message may quote the request
+        if isinstance(last, ErrorEvent):
+            root.set_attribute("error.type", last.code)
+            root.set_status(StatusCode.ERROR, last.code)  # its message may quote the request
         else:
-            root.set_attribute("gen_ai.response.finish_reasons", [last["finish_reason"]])
+            root.set_attribute("gen_ai.response.finish_reasons", [last.finish_reason])
         is_asked = os.environ.get(_CONTENT_VARIABLE, "").lower() == "true"
         if request and (is_asked or self._settings.trace_content):
             root.set_attributes(_content(request, last))
@@ -159,7 +159,7 @@ def _served(state: RequestState) -> Attributes:
     }
 
 
-def _content(request: Request, last: Event) -> Attributes:
+def _content(request: Request, last: LastEvent) -> Attributes:
     """In the shape that the GenAI conventions give messages."""
 
     def message(role: str, text: str) -> dict[str, object]:
@@ -168,8 +168,8 @@ def _content(request: Request, last: Event) -> Attributes:
     turns = [(turn.role, str(turn.content or "")) for turn in request.messages or ()]
     turns = turns[-100:] or [("user", request.prompt or str(request.prompt_token_ids))]
     asked = [message(role, text[: _MAX_CONTENT // len(turns)]) for role, text in turns]
-    answer = message("assistant", last.get("text", "")[:_MAX_CONTENT])
-    answer["finish_reason"] = last.get("finish_reason", "error")
+    text, reason = (last.text, last.finish_reason) if isinstance(last, DoneEvent) else ("", "error")
+    answer = message("assistant", text[:_MAX_CONTENT]) | {"finish_reason": reason}
     return {
         "gen_ai.input.messages": json.dumps(asked),
         "gen_ai.output.messages": json.dumps([answer]),

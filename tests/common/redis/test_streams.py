@@ -1,11 +1,13 @@
 import asyncio
 import socket
 import uuid
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from unittest.mock import AsyncMock
 
 import pytest
+from redis import exceptions
 
-from specfleet_common.errors import FatalError
+from specfleet_common.errors import FatalError, RequestError
 from specfleet_common.protocol import messages
 from specfleet_common.redis import inbox
 from specfleet_common.redis.connection import connect
@@ -63,3 +65,20 @@ async def test_a_cancel_that_the_client_library_swallows_still_ends_the_task():
     task.cancel()
     with pytest.raises(asyncio.CancelledError):
         await task
+
+
+@pytest.mark.parametrize(
+    ("failure", "patience_s", "ending", "num_tries"),
+    [
+        (exceptions.ConnectionError("gone"), None, None, 3),
+        (exceptions.ConnectionError("gone"), 0, RequestError, 1),
+        (exceptions.ResponseError("WRONGTYPE"), None, exceptions.ResponseError, 1),
+    ],
+)
+async def test_only_an_absence_is_waited_out_and_only_within_the_patience(
+    failure, patience_s, ending, num_tries
+):
+    operation = AsyncMock(side_effect=[failure, failure, "answer"])
+    with pytest.raises(ending) if ending else nullcontext():
+        assert await with_retries(operation, patience_s) == "answer"
+    assert operation.await_count == num_tries

@@ -12,9 +12,10 @@ from hypothesis import strategies as st
 
 from specfleet_common.errors import RequestError
 from specfleet_common.model.card import ModelCard, ModelIdentity
+from specfleet_common.protocol.events import StartEvent, encode_event
 from specfleet_common.protocol.request import validate_request
 from specfleet_common.settings import Settings
-from specfleet_orchestrator import events
+from specfleet_orchestrator.events import done_event, tokens_event
 from specfleet_orchestrator.prompt.admission import Admission
 from specfleet_orchestrator.queue.takeover import Checkpoints
 from tests.support.grammars import SCHEMAS, allowed, as_format
@@ -60,8 +61,8 @@ def play(form, state, tokens, size=1):
     detokenizer, pieces = admission(form).detokenizer, []
     for start in range(0, len(tokens), size):
         state.commit(tokens[start : start + size], "drafted")
-        pieces.append(events.tokens(state.take(), detokenizer))
-    done, calls = events.done(state, detokenizer), []
+        pieces.append(encode_event(tokens_event(state.take(), detokenizer, "")))
+    done, calls = encode_event(done_event(state, detokenizer)), []
     for part in chain(*(json.loads(piece.get("tool_calls", "[]")) for piece in pieces)):
         if (index := part.pop("index")) == len(calls):
             calls.append(part)
@@ -149,7 +150,8 @@ def test_a_call_that_is_cut_short_ends_in_length(form):
 def test_another_orchestrator_goes_on_from_any_event_with_the_same_pieces():
     tokens = [*encode("list", "a" + written("list", CALLS)), EOS]
     first, detokenizer, checkpoints = admit("list"), admission("list").detokenizer, Checkpoints()
-    log = [checkpoints.add(events.start(first, "tiny", "", ""), first)]
+    began = {"seed": first.sampling.seed, "prompt_tokens": first.num_prompt_tokens}
+    log = [StartEvent(**began, model="tiny", fingerprint="", checkpoint=checkpoints.record(first))]
     for token in tokens:
         second = admit("list")
         Checkpoints().replay(second, log)
@@ -157,7 +159,7 @@ def test_another_orchestrator_goes_on_from_any_event_with_the_same_pieces():
             state.commit([token], "bonus")
         piece = first.take()
         assert piece == second.take()
-        log.append(checkpoints.add(events.tokens(piece, detokenizer), first))
+        log.append(tokens_event(piece, detokenizer, checkpoints.record(first)))
     assert first.sent() == second.sent()
 
 

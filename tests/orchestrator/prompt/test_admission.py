@@ -88,4 +88,6 @@ def test_a_chosen_seed_follows_the_entry_and_fits_a_double(card):
 def test_what_the_model_cannot_serve_is_refused(card, fields, code, problem):
     with pytest.raises(RequestError, match=problem) as caught:
         admit(card, **fields)
-    assert caught.value.code == code
+    error = caught.value
+    assert (error.code, error.field.partition(".")[0] in fields) == (code, True)
+    assert (error.limit == "context") == (code == "too_large")

@@ -4,9 +4,10 @@ import uuid
 import pytest
 
 from specfleet_common.protocol.entry import MAX_ENTRY_BYTES, read_entry
+from specfleet_common.protocol.keys import EntryKey, Lane
 from specfleet_common.redis.connection import connect
 from specfleet_common.settings import load_settings
-from specfleet_orchestrator.queue.intake import Intake, Lane, Ticket
+from specfleet_orchestrator.queue.intake import Intake
 
 
 @pytest.fixture
@@ -19,14 +20,17 @@ async def streams(real_redis):
 
 
 async def test_entries_arrive_as_they_were_sent(streams):
-    lane = Lane.both(streams.keys)[0]
+    lane = Lane.INTERACTIVE
     fields = [(b"1-1", b"*2\r\n"), (b"", b""), (b"id", b"\xff" * 200_000), (b"id", b"twice")]
     flat = [item for pair in fields for item in pair]
-    ids = [await streams.redis.execute_command("XADD", lane.stream, "*", *flat) for _ in range(2)]
+    ids = [
+        await streams.redis.execute_command("XADD", streams.keys.requests, "*", *flat)
+        for _ in range(2)
+    ]
     async with Intake.open(streams, "owner") as intake:
         entries = await intake.read(lane)
         assert [(e.id.encode(), e.fields) for e in entries] == [(name, fields) for name in ids]
-        assert await intake.fetch(Ticket(lane, entries[1].id)) == entries[1]
+        assert await intake.fetch(EntryKey(lane, entries[1].id)) == entries[1]
 
 
 @pytest.mark.parametrize(
@@ -34,9 +38,9 @@ async def test_entries_arrive_as_they_were_sent(streams):
     [lambda: {"prompt": bytes(8 * MAX_ENTRY_BYTES)}, lambda: dict.fromkeys(range(20_000), 1)],
 )
 async def test_a_huge_entry_is_refused_under_its_id_without_being_held(streams, body):
-    lane = Lane.both(streams.keys)[0]
-    await streams.redis.xadd(lane.stream, body() | {"id": "mine", "reply_to": "box"})
-    await streams.redis.xadd(lane.stream, {"prompt": "a neighbour"})
+    lane = Lane.INTERACTIVE
+    await streams.redis.xadd(streams.keys.requests, body() | {"id": "mine", "reply_to": "box"})
+    await streams.redis.xadd(streams.keys.requests, {"prompt": "a neighbour"})
     async with Intake.open(streams, "owner") as intake:
         tracemalloc.start()
         try:

@@ -1,16 +1,20 @@
 import asyncio
 import uuid
+from dataclasses import replace
 
 import pytest
 
 from specfleet_common.protocol.entry import read_entry
-from specfleet_common.protocol.keys import GROUP
+from specfleet_common.protocol.events import DoneEvent, StartEvent, TokensEvent
+from specfleet_common.protocol.keys import GROUP, EntryKey, Lane
 from specfleet_common.redis.connection import connect
 from specfleet_common.settings import load_settings
-from specfleet_orchestrator.queue.intake import Intake, Lane, Ticket
+from specfleet_orchestrator.queue.intake import Intake
 from specfleet_orchestrator.queue.result_log import MAX_UNWRITTEN, NotOursError, ResultLog
 
-START, TOKENS, DONE = ({"type": kind} for kind in ("start", "tokens", "done"))
+START = StartEvent(seed=1, prompt_tokens=1, model="m", fingerprint="f")
+TOKENS = TokensEvent(text="", token_ids=[])
+DONE = DoneEvent(text="", token_ids=[], finish_reason="stop", usage={}, stats={})
 BODY = {"id": "r", "prompt": "p", "reply_to": "box"}
 
 
@@ -34,13 +38,13 @@ async def results(streams, entry):
 async def deliver(streams, owner, **changes):
     await streams.redis.xadd(streams.keys.requests, BODY | changes)
     async with Intake.open(streams, owner) as intake:
-        return (await intake.read(Lane.both(streams.keys)[0]))[0]
+        return (await intake.read(Lane.INTERACTIVE))[0]
 
 
 async def opened(streams, entry, owner):
     await streams.redis.xclaim(streams.keys.requests, GROUP, owner, 0, [entry.id], justid=True)
-    ticket = Ticket(Lane.both(streams.keys)[0], entry.id)
-    results = ResultLog(streams, owner, ticket, read_entry(entry.fields), ttl_s=50)
+    key = EntryKey(Lane.INTERACTIVE, entry.id)
+    results = ResultLog(streams, owner, key, read_entry(entry.fields), ttl_s=50)
     await results.open()
     return results
 
@@ -94,10 +98,10 @@ async def test_an_owner_that_has_the_entry_again_does_not_join_two_histories(
     streams, entry, results
 ):
     await write(results, START)
-    await write(await opened(streams, entry, "another"), TOKENS | {"text": "theirs"})
+    await write(await opened(streams, entry, "another"), replace(TOKENS, text="theirs"))
     await opened(streams, entry, "owner")
     with pytest.raises(NotOursError):
-        await write(results, TOKENS | {"text": "ours"}, DONE)
+        await write(results, replace(TOKENS, text="ours"), DONE)
     assert await written(streams) == [("1-0", "start"), ("2-0", "tokens")]
 
 

@@ -58,6 +58,24 @@ def test_a_programs_own_modules_hide_none_of_ours(tmp_path):
     assert subprocess.check_output(command, cwd=tmp_path, text=True) == "Client\n"
 
 
+def test_a_client_reads_only_its_own_two_settings(fleet, monkeypatch):
+    monkeypatch.setenv("SPECFLEET_REDIS_URL", fleet.address["redis_url"])
+    monkeypatch.setenv("SPECFLEET_NAMESPACE", fleet.namespace)
+    monkeypatch.setenv("SPECFLEET_TARGET_MODLE_NAME", "misspelt")
+    monkeypatch.setenv("SPECFLEET_DRAIN_S", "soon")
+    monkeypatch.setenv("SPECFLEET_TARGET", "{")
+    with Client() as client:
+        assert len(client.generate(prompt="red", max_tokens=2, ignore_eos=True).token_ids) == 2
+
+
+def test_a_wrong_setting_of_a_client_is_named_with_its_source(monkeypatch):
+    with pytest.raises(ValueError, match=r"^wrong setting redis_url: should start with redis://"):
+        Client("localhost")
+    monkeypatch.setenv("SPECFLEET_NAMESPACE", "two words")
+    with pytest.raises(ValueError, match=r"namespace \(from SPECFLEET_NAMESPACE\)"):
+        Client()
+
+
 def test_the_typed_fields_are_those_of_a_request():
     assert Fields.__annotations__.keys() == Request.model_fields.keys()
 

@@ -9,6 +9,7 @@ from specfleet.client import remote_request as call_module
 from specfleet.client.delivered import Delivered
 from specfleet.client.session import Session, check
 from specfleet_common.errors import RequestError
+from specfleet_common.protocol.events import DoneEvent, StartEvent, TokensEvent, encode_event
 from specfleet_common.redis.connection import connect
 from specfleet_common.redis.streams import MAX_CONNECTIONS
 from specfleet_common.settings import load_settings
@@ -53,16 +54,22 @@ async def write(session, request_id, *events, body=ASK):
     origin = {"digest": check(body | {"id": request_id}).digest()}
     pipeline.delete(key)
     for n, event in enumerate(events, 1):
-        fields = {k: v if isinstance(v, str) else json.dumps(v) for k, v in event.items()}
+        fields = encode_event(event)
         pipeline.xadd(key, fields | origin if n == 1 else fields, f"{n}-0")
     await pipeline.execute()
 
 
-def piece(text, kind="tokens"):
-    return {"type": kind, "text": text, "token_ids": list(text.encode())}
+def piece(text):
+    return TokensEvent(text=text, token_ids=list(text.encode()))
 
 
-START = {"type": "start", "seed": 7}
+def done(text):
+    return DoneEvent(
+        text=text, token_ids=list(text.encode()), finish_reason="stop", usage={}, stats={}
+    )
+
+
+START = StartEvent(seed=7, prompt_tokens=2, model="m", fingerprint="f")
 
 
 async def test_more_streams_than_connections_wait_at_once(unserved):
@@ -71,8 +78,8 @@ async def test_more_streams_than_connections_wait_at_once(unserved):
         calls.append(await unserved.send(ASK))
         readers.append(asyncio.create_task(calls[-1].last()))
     for n, call in enumerate(calls):
-        await write(unserved, call.id, START, piece(str(n)), piece(str(n), "done"))
-    texts = [event["text"] for event in await asyncio.gather(*readers)]
+        await write(unserved, call.id, START, piece(str(n)), done(str(n)))
+    texts = [event.text for event in await asyncio.gather(*readers)]
     assert texts == [str(n) for n in range(len(calls))]
 
 
@@ -80,33 +87,33 @@ async def test_a_result_that_redis_wrote_again_in_other_pieces_is_given_once(uns
     call = await unserved.send(ASK)
     await write(unserved, call.id, START, piece("a"), piece("b"), piece("c"), piece("d"))
     events = [await anext(call) for _ in range(5)]
-    await write(unserved, call.id, START, piece("abcde"), piece("abcde", "done"))
+    await write(unserved, call.id, START, piece("abcde"), done("abcde"))
     events += [event async for event in call]
-    assert [event.get("text") for event in events] == [None, *"abcde", "abcde"]
+    assert [getattr(event, "text", None) for event in events] == [None, *"abcde", "abcde"]
 
 
-def test_tool_calls_and_reasoning_that_are_held_are_skipped():
-    def calls(*pieces):
-        return {"type": "tokens", "text": "", "token_ids": [], "tool_calls": list(pieces)}
+def test_tool_calls_and_reasoning_that_are_delivered_are_skipped():
+    def calls(reasoning, *pieces):
+        return TokensEvent(text="", token_ids=[], reasoning=reasoning, tool_calls=list(pieces))
 
     def opening(index, arguments):
         return {"index": index, "id": "x", "function": {"name": "f", "arguments": arguments}}
 
-    held = Delivered()
-    held.news(calls(opening(0, '{"a')) | {"reasoning": "so"})
-    held.rewind()
-    assert held.news(calls() | {"reasoning": "s"}) is None
-    new = held.news(calls(opening(0, '{"a": 1}'), opening(1, "{")) | {"reasoning": "o"})
-    assert new["reasoning"] == ""
-    assert new["tool_calls"] == [{"index": 0, "function": {"arguments": '": 1}'}}, opening(1, "{")]
+    delivered = Delivered()
+    delivered.news(calls("so", opening(0, '{"a')))
+    delivered.rewind()
+    assert delivered.news(calls("s")) is None
+    new = delivered.news(calls("o", opening(0, '{"a": 1}'), opening(1, "{")))
+    assert new.reasoning == ""
+    assert new.tool_calls == [{"index": 0, "function": {"arguments": '": 1}'}}, opening(1, "{")]
 
 
 def test_a_result_that_comes_out_otherwise_is_an_error():
-    held = Delivered()
-    held.news(piece("ab"))
-    held.rewind()
+    delivered = Delivered()
+    delivered.news(piece("ab"))
+    delivered.rewind()
     with pytest.raises(RequestError, match="came out otherwise"):
-        held.news(piece("ax"))
+        delivered.news(piece("ax"))
 
 
 async def test_a_request_that_redis_lost_is_sent_again_with_its_seed(unserved):
@@ -119,8 +126,8 @@ async def test_a_request_that_redis_lost_is_sent_again_with_its_seed(unserved):
     while not (entry := await unserved.streams.first(keys.requests)):
         await asyncio.sleep(0.02)
     assert json.loads(entry.text()["json"]) == ASK | {"id": call.id, "seed": 7}
-    await write(unserved, call.id, START, piece("", "done"), body=ASK | {"seed": 7})
-    assert (await reader)["type"] == "done"
+    await write(unserved, call.id, START, done(""), body=ASK | {"seed": 7})
+    assert (await reader).type == "done"
 
 
 @pytest.mark.parametrize("redis_url", ["real_redis"], indirect=True)  # fakeredis hangs up
@@ -128,26 +135,26 @@ async def test_a_key_that_is_no_stream_fails_only_its_own_reader(unserved):
     await unserved.streams.redis.set(unserved.streams.keys.results("odd"), "text")
     good = await unserved.send(ASK)
     reader = asyncio.create_task(good.last())
-    assert (await unserved.resume("odd").last())["code"] == "internal"
-    await write(unserved, good.id, START, piece("", "done"))
-    assert (await reader)["type"] == "done"
+    assert (await unserved.resume("odd").last()).code == "internal"
+    await write(unserved, good.id, START, done(""))
+    assert (await reader).type == "done"
 
 
 async def test_resume_waits_for_a_queued_request_and_refuses_an_unknown_one(unserved):
     await unserved.send(ASK | {"id": "waiting"}, bulk=True)
     reader = asyncio.create_task(unserved.resume("waiting").last())
     for _ in range(2):
-        assert "no request 'other'" in (await unserved.resume("other").last())["message"]
-    await write(unserved, "waiting", START, piece("", "done"))
-    assert (await reader)["type"] == "done"
+        assert "no request 'other'" in (await unserved.resume("other").last()).message
+    await write(unserved, "waiting", START, done(""))
+    assert (await reader).type == "done"
 
 
 async def test_an_id_gives_its_own_body_the_kept_result_and_another_body_an_error(session):
     first = await session.run(ASK | {"id": "mine", "metadata": {"n": 1}})
-    assert first["metadata"] == {"n": 1}
+    assert first.metadata == {"n": 1}
     assert await session.run(ASK | {"id": "mine", "metadata": {"n": 1}}) == first
-    assert "in use" in (await session.run(ASK | {"id": "mine"}))["message"]
-    assert (await session.run(ASK | {"id": "not valid"}))["message"].startswith("id: should")
+    assert "in use" in (await session.run(ASK | {"id": "mine"})).message
+    assert (await session.run(ASK | {"id": "not valid"})).message.startswith("id: should")
 
 
 async def test_an_xadd_whose_reply_was_lost_is_generated_once(fleet, session, monkeypatch):
@@ -161,7 +168,7 @@ async def test_an_xadd_whose_reply_was_lost_is_generated_once(fleet, session, mo
 
     monkeypatch.setattr(redis, "xadd", lose_first_reply)
     before = set(fleet.redis.keys(f"{fleet.namespace}:results:*"))
-    assert (await session.run(ASK))["type"] == "done"
+    assert (await session.run(ASK)).type == "done"
     assert len(sent) == 2
     assert len(set(fleet.redis.keys(f"{fleet.namespace}:results:*")) - before) == 1
 
@@ -170,4 +177,4 @@ async def test_closing_a_call_early_cancels_it(fleet, session):
     with fleet.target.frozen():
         with await session.send(ASK) as call:
             await anext(call)
-        assert (await session.resume(call.id).last())["finish_reason"] == "cancelled"
+        assert (await session.resume(call.id).last()).finish_reason == "cancelled"

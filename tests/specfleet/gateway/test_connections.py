@@ -70,6 +70,19 @@ def request_bytes(**fields):
     return f"{head} {len(body)}\r\n\r\n".encode() + body
 
 
+@pytest.mark.parametrize(
+    ("fields", "status", "param"),
+    [
+        ({"message": "seed: over the context of 9"}, 413, None),
+        ({"message": "a: in any words", "field": "a", "limit": "context"}, 400, "a"),
+    ],
+)
+def test_an_errors_fields_choose_its_status_and_its_wording_does_not(fleet, fields, status, param):
+    answer = fleet.ask()
+    fleet.write(*fleet.received(1), error("too_large") | fields)
+    assert (answer.exception().status_code, answer.exception().param) == (status, param)
+
+
 def test_reasoning_and_cached_tokens_are_reported(fleet):
     answer = fleet.ask()
     fleet.write(*fleet.received(1), START, {"type": "of a later release"}, PIECE, DONE)

@@ -1,12 +1,12 @@
 -- Claims the id. Returns a verdict, or where the stream ends, Redis's time in milliseconds and
--- how many entries of the lane are ahead of this one.
+-- how many entries of the lane are before this one.
 if not is_owner then return {NOT_OWNER} end
 local verdict = refusal((tail()))
 if verdict then return {verdict} end
 if id ~= key then redis.call('HSET', claims, id, key .. ' ' .. digest) end
 
--- Entries are delivered in order, so all that are ahead are pending. XLEN would count those behind.
+-- Entries are delivered in order, so all before it are pending. XLEN would count those behind.
 local num_pending = redis.call('XPENDING', lane, group)[1]
-local num_ahead = num_pending - #redis.call('XPENDING', lane, group, entry, '+', num_pending)
+local position = num_pending - #redis.call('XPENDING', lane, group, entry, '+', num_pending)
 local now = redis.call('TIME')
-return {(tail()), now[1] * 1000 + math.floor(now[2] / 1000), num_ahead}
+return {(tail()), now[1] * 1000 + math.floor(now[2] / 1000), position}

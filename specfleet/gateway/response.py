@@ -4,15 +4,17 @@ import asyncio
 import json
 import uuid
 from collections.abc import AsyncIterator
+from typing import Any
 
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
 from specfleet.client.session import Session
 from specfleet.gateway.answers import Answer, error_answer
+from specfleet.gateway.endpoints.base import Endpoint
 from specfleet.gateway.relay import Relay
-from specfleet.gateway.translate import HttpCall, Json
 from specfleet_common.errors import RequestError
+from specfleet_common.protocol.events import Event, Json, StartEvent
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -30,7 +32,7 @@ class CallResponse(Response):
     """Chooses its status only when the fleet has started every request, or refused one."""
 
     def __init__(
-        self, session: Session, call: HttpCall, traceparent: str | None, closing: asyncio.Event
+        self, session: Session, call: Endpoint[Any], traceparent: str | None, closing: asyncio.Event
     ) -> None:
         super().__init__()
         self._session, self._call, self._traceparent = session, call, traceparent
@@ -53,11 +55,12 @@ class CallResponse(Response):
         try:
             with Relay(self._session, len(requests), self._closing) as relay:
                 for index, request in enumerate(requests):
-                    own_id = f"{self._id}.{index}" if index else self._id
-                    await relay.send({"traceparent": self._traceparent, "id": own_id} | request)
+                    request_id = f"{self._id}.{index}" if index else self._id
+                    await relay.send({"traceparent": self._traceparent, "id": request_id} | request)
                 early = await self._until_started(relay)
                 start = early[0][1]
-                answer = Answer(self._call, self._id, start["model"], start["fingerprint"])
+                assert isinstance(start, StartEvent)
+                answer = Answer(self._call, self._id, start)
                 if self._call.body.stream:
                     await _send_events(send, self._id, self._chunks(relay, answer, early))
                     return
@@ -69,16 +72,16 @@ class CallResponse(Response):
         response.headers["x-request-id"] = self._id
         await response(scope, receive, send)
 
-    async def _until_started(self, relay: Relay) -> list[tuple[int, Json]]:
+    async def _until_started(self, relay: Relay) -> list[tuple[int, Event]]:
         events, num_waiting = [], len(self._call.requests)
         while num_waiting:
             events.append(await relay.next_event())
-            num_waiting -= events[-1][1]["type"] == "start"
+            num_waiting -= isinstance(events[-1][1], StartEvent)
         # OpenAI's own client takes the choices to open in the order of their indices.
-        return sorted(events, key=lambda own: own[0])
+        return sorted(events, key=lambda pair: pair[0])
 
     async def _chunks(
-        self, relay: Relay, answer: Answer, early: list[tuple[int, Json]]
+        self, relay: Relay, answer: Answer, early: list[tuple[int, Event]]
     ) -> AsyncIterator[Json | None]:
         for index, event in early:
             yield answer.chunk(index, event)

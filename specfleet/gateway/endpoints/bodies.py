@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 
-from specfleet_common.errors import first_line, quote
+from specfleet_common.errors import first_line, invalid, quote
 from specfleet_common.validation import Strict
 
 MAX_CHOICES = 128
@@ -64,11 +64,11 @@ class StructuredOutputs(Strict):
 
     @model_validator(mode="after")
     def _one_kind(self) -> Self:
-        if self.json_object + (self.body is not None) > 1 or len(self.own_fields()) != 1:
+        if self.json_object + (self.body is not None) > 1 or len(self.request_fields()) != 1:
             raise ValueError("give exactly one of json, json_object, regex, choice and grammar")
         return self
 
-    def own_fields(self) -> dict[str, Any]:
+    def request_fields(self) -> dict[str, Any]:
         fields = self.model_dump(include={"regex", "choice", "grammar"}, exclude_none=True)
         if self.body is not None:
             schema = {"schema": self.body}
@@ -109,7 +109,7 @@ class Message(Strict):
     def _without_echoes(cls, data: object) -> object:
         return _without(data, *_ECHOED)
 
-    def own_fields(self) -> dict[str, Any]:
+    def request_fields(self) -> dict[str, Any]:
         fields = {
             "role": "system" if self.role == "developer" else self.role,
             "content": self.refusal if self.content is None else self.content,
@@ -153,9 +153,9 @@ class CompletionBody(Body):
     @model_validator(mode="after")
     def _possible(self) -> Self:
         if self.n * len(self.prompt) > MAX_CHOICES:
-            raise ValueError(f"prompt: its length times n should be at most {MAX_CHOICES}")
+            raise invalid("prompt", f"its length times n should be at most {MAX_CHOICES}")
         if self.echo and (self.logprobs is not None or not isinstance(self.prompt[0], str)):
-            raise ValueError("echo: is supported only for text prompts, and without logprobs")
+            raise invalid("echo", "is supported only for text prompts, and without logprobs")
         return self
 
 

@@ -10,7 +10,7 @@ from specfleet_orchestrator.routing.router import Router
 
 
 @dataclass(frozen=True)
-class RoundContext:
+class FleetView:
     router: Router
     exchange: Exchange
     settings: OrchestratorSettings

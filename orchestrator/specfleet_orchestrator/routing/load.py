@@ -1,0 +1,37 @@
+"""Estimates of what a worker's time costs a request."""
+
+from dataclasses import dataclass
+
+from specfleet_common.drafting.costs import CostCurve
+
+
+class Average:
+    """Of recent values. What is believed beforehand counts as `weight` of them."""
+
+    def __init__(self, prior: float, weight: float, decay: float) -> None:
+        self._sum, self._weight, self._decay = prior * weight, weight, decay
+
+    @property
+    def value(self) -> float:
+        return self._sum / self._weight
+
+    def add(self, value: float, weight: float = 1.0) -> None:
+        self._sum = self._decay * self._sum + value * weight
+        self._weight = self._decay * self._weight + weight
+
+
+@dataclass(frozen=True)
+class Load:
+    """A worker as one of its requests finds it."""
+
+    costs: CostCurve
+    num_requests: int
+    hop_s: float  # to it and back
+
+    def pass_s(self, num_nodes: int = 0, num_extra_rows: int = 0) -> float:
+        """Its requests all face the same prices, so they are taken to choose alike."""
+        return self.costs(self.num_requests * (1 + num_nodes) + num_extra_rows)
+
+    @property
+    def plain_s(self) -> float:
+        return self.pass_s() + self.hop_s

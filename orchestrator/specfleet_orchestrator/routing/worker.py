@@ -1,0 +1,63 @@
+"""What an orchestrator knows of one worker."""
+
+import time
+from collections import defaultdict
+
+from specfleet_common.protocol.member import Member
+from specfleet_orchestrator.routing.exchange import PendingJob
+from specfleet_orchestrator.routing.load import Average, Load
+from specfleet_orchestrator.routing.lockstep import Lockstep
+from specfleet_orchestrator.routing.prefixes import Prefixes
+
+# Trials of a drafter that does not pay, and waits for a late one, take this part of the time.
+_TRIAL_SHARE, _LATE_SHARE = 0.01, 0.04
+_MAX_REST_S = 10.0
+
+
+class RemoteWorker:
+    def __init__(self, member: Member) -> None:
+        self.member, self.alive = member, True
+        self.requests: set[str] = set()  # those of this orchestrator
+        self.others = 0  # those of other orchestrators, as of its last heartbeat
+        self.lockstep = Lockstep()
+        self.prefixes = Prefixes(member.prefix_tokens)
+        self.hop_s = 0.001
+        # A drafter's, by kind of request. It is thought well of until it has shown otherwise.
+        self.hit_rates: defaultdict[tuple[bool, ...], Average] = defaultdict(
+            lambda: Average(0.9, weight=2, decay=0.95)
+        )
+        self._late: PendingJob | None = None
+        self._rests_until = self._next_trial_at = self._hop_at = 0.0
+
+    @property
+    def load(self) -> int:
+        return len(self.requests) + self.others
+
+    @property
+    def is_resting(self) -> bool:
+        return bool(self._late and not self._late.reply and time.monotonic() < self._rests_until)
+
+    def as_load(self, at_least: int = 1) -> Load:
+        return Load(self.member.costs, max(at_least, self.load), self.hop_s)
+
+    def competes_with(self, other: "RemoteWorker") -> bool:
+        here, there = self.member.placement, other.member.placement
+        return not (here and there) or here.competes_with(there)
+
+    def record_hop(self, seconds: float) -> None:
+        """Follows the median, since some jobs wait out a pass that was under way."""
+        if (now := time.monotonic()) - self._hop_at < self.hop_s:
+            return  # the replies of one batch are one hop
+        self._hop_at = now
+        self.hop_s = max(1e-5, self.hop_s * (1.1 if seconds > self.hop_s else 1 / 1.1))
+
+    def rest(self, waited_s: float, late: PendingJob) -> None:
+        """So that a frozen drafter does not hold up one request after another."""
+        self._rests_until = time.monotonic() + min(_MAX_REST_S, waited_s / _LATE_SHARE)
+        self._late = late
+
+    def take_trial(self, cost_s: float) -> bool:
+        if (now := time.monotonic()) < self._next_trial_at:
+            return False
+        self._next_trial_at = now + cost_s / _TRIAL_SHARE
+        return True
