@@ -64,18 +64,18 @@ class Fleet:
 
 @asynccontextmanager
 async def fleet_of(
-    base: Settings, targets: list[Delay], drafts: list[Delay], link_s: float = 0, **own: Any
+    base: Settings, targets: list[Delay], drafts: list[Delay], link_s: float = 0, **changes: Any
 ) -> AsyncIterator[Fleet]:
     """The drafters are `link_s` away from Redis. `own` are the orchestrator's settings."""
-    orchestrator = base.orchestrator.model_copy(update={"lookup": False} | own)
+    orchestrator = base.orchestrator.model_copy(update={"lookup": False} | changes)
     base = base.model_copy(update={"orchestrator": orchestrator, "namespace": uuid.uuid4().hex})
     async with AsyncExitStack() as stack:
         local = await stack.enter_async_context(local_fleet(base, num_targets=0, num_drafts=0))
         url, children = str(local.settings.redis_url), list[Child]()
         far_url = await stack.enter_async_context(slow_link(url, link_s)) if link_s else url
         stack.push_async_callback(asyncio.to_thread, stop_children, children)
-        for role, delays, own_url in (("target", targets, url), ("draft", drafts, far_url)):
-            settings = local.settings.model_copy(update={"redis_url": own_url})
+        for role, delays, role_url in (("target", targets, url), ("draft", drafts, far_url)):
+            settings = local.settings.model_copy(update={"redis_url": role_url})
             path = {"PYTHONPATH": str(Path(__file__).parents[1])}
             for delay in delays:
                 command = ["benchmarks.stand_ins", role, *map(str, delay)]
@@ -101,7 +101,8 @@ async def rounds(base: Settings) -> None:
         for context in [*gaps] * 10:
             name = uuid.uuid4().hex
             done = asyncio.create_task(fleet.generate(context, 100 * per_round, id=name))
-            cursor, times = "0", list[float]()
+            cursor = "0"
+            times = list[float]()
             while len(times) < 100:
                 for entry in await streams.read(streams.keys.results(name), cursor, block=True):
                     cursor = entry.id
@@ -110,8 +111,8 @@ async def rounds(base: Settings) -> None:
                     break
             assert (await done).stats["accepted_tokens"] == 100 * len(ACCEPTED)
             gaps[context] += [b - a for a, b in pairwise(times[2:])]
-        for context, own in gaps.items():
-            median, p99 = (1e3 * statistics.quantiles(own, n=100)[i] for i in (49, 98))
+        for context, seconds in gaps.items():
+            median, p99 = (1e3 * statistics.quantiles(seconds, n=100)[i] for i in (49, 98))
             print(f"round at {context} tokens: median {median:.2f} ms, p99 {p99:.2f} ms")
 
         await fleet.rate(64, 10 * per_round)
@@ -152,14 +153,15 @@ def write_model(folder: str) -> None:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {"<end>": 0} | {letter: n for n, letter in enumerate(alphabet[1:], 1)}
     backend = Tokenizer(models.BPE(vocabulary, []))
-    backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(), decoders.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel()
+    backend.decoder = decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
     config = LlamaConfig(vocab_size=VOCABULARY, max_position_embeddings=CONTEXT, eos_token_id=0)
     config.save_pretrained(folder)
 
 
 async def main(names: list[str]) -> None:
-    benchmarks = {own.__name__: own for own in (rounds, ahead, scaling)}
+    benchmarks = {run.__name__: run for run in (rounds, ahead, scaling)}
     if unknown := set(names) - benchmarks.keys():
         raise FatalError(f"no benchmark {unknown.pop()!r}; there are {', '.join(benchmarks)}")
     if not find_server():

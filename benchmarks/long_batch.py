@@ -38,11 +38,15 @@ def main(num_lines: int, folder: Path) -> None:
     lines = ({"id": n, "prompt": f"line {n}", "max_tokens": 4} for n in range(num_lines))
     source.write_text("".join(json.dumps(line) + "\n" for line in lines))
     output.touch()
-    client, lane = Client(), Keys(os.environ.get("SPECFLEET_NAMESPACE", "specfleet")).batch
+    client = Client()
+    lane = Keys(os.environ.get("SPECFLEET_NAMESPACE", "specfleet")).batch
     server: Any = redis.Redis.from_url(os.environ["SPECFLEET_REDIS_URL"], protocol=2)
-    idle, busy = [first_token_ms(client) for _ in range(21)][1:], []
+    idle = [first_token_ms(client) for _ in range(21)][1:]
+    busy = []
     command = [sys.executable, "-m", "specfleet", "batch", str(source), "-o", str(output)]
-    started_at, shown, before_kill = time.monotonic(), 0, b""
+    started_at = time.monotonic()
+    shown = 0
+    before_kill = b""
     print("written  batch MB  Redis MB  in the lane")
     for kill_at in (num_lines // 2, None):
         with subprocess.Popen(command, stderr=subprocess.DEVNULL) as batch:

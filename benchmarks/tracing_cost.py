@@ -62,7 +62,7 @@ async def main(num_pairs: int) -> None:
         ratios = []
         for pair in range(-2, num_pairs):
             order = (True, False) if pair % 2 else (False, True)
-            seconds = {own: await decode_s(session, is_traced=own) for own in order}
+            seconds = {on: await decode_s(session, is_traced=on) for on in order}
             ratios.append(seconds[False] / seconds[True])
     low, median, high = statistics.quantiles(ratios[2:], n=4)
     print(f"traced against untraced: median {median:.3f}x, quartiles {low:.3f} and {high:.3f}")

@@ -52,9 +52,9 @@ def main(
         rough = _serve(stage, "chaos", calls, disturb)
         seconds = time.monotonic() - started
         pairs = zip(rough.calls, calm.calls, strict=True)
-        different = [(own, other) for own, other in pairs if own.outcome != other.outcome]
-        for own, other in different:
-            _check_near_tie(stage, own, other)
+        different = [(hurt, other) for hurt, other in pairs if hurt.outcome != other.outcome]
+        for hurt, other in different:
+            _check_near_tie(stage, hurt, other)
         _check_nothing_is_held(stage)
         print(f"The run under faults gave {_describe_tokens(rough)}.")
         print(
@@ -96,14 +96,14 @@ def _describe_tokens(audience: Audience) -> str:
     return f"{total} tokens, of which {drafted} were drafted and {forced} forced"
 
 
-def _check_near_tie(stage: Stage, own: Call, calm: Call) -> None:
+def _check_near_tie(stage: Stage, hurt: Call, calm: Call) -> None:
     """Rounding differs with the batch. If that is all, a calm run with a nudge agrees in full."""
-    token = next((a for a, b in zip(own.shown, calm.shown, strict=False) if a != b), None)
+    token = next((a for a, b in zip(hurt.shown, calm.shown, strict=False) if a != b), None)
     if token is not None:
-        nudged = Call(f"tie-{own.id}", calm.body | {"logit_bias": {str(token): _TIE}})
-        if _serve(stage, "ties", [nudged]).calls[0].outcome == own.outcome:
+        nudged = Call(f"tie-{hurt.id}", calm.body | {"logit_bias": {str(token): _TIE}})
+        if _serve(stage, "ties", [nudged]).calls[0].outcome == hurt.outcome:
             return
-    raise BrokenPromiseError(f"{own.id} gave {own.outcome}, and the calm run {calm.outcome}")
+    raise BrokenPromiseError(f"{hurt.id} gave {hurt.outcome}, and the calm run {calm.outcome}")
 
 
 def _check_nothing_is_held(stage: Stage) -> None:

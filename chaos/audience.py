@@ -31,7 +31,8 @@ class Audience:
         self.calls: list[Call] = []
         self.open: dict[str, Call] = {}  # by the key of its result
         self.num_resent = 0
-        self._redis, self._name = stage.redis, name
+        self._redis = stage.redis
+        self._name = name
 
     def send(self, call: Call) -> None:
         self.calls.append(call)
@@ -62,7 +63,8 @@ class Audience:
                 self.num_resent += 1
                 self._add(call)
             if key in self.open or call.id in queued or call.id not in ended:
-                self.open[key], call.events = call, []
+                self.open[key] = call
+                call.events = []
 
     def audit(self) -> None:
         """Once the fleet is quiet: each request ended once, and nothing was written after that."""

@@ -32,7 +32,8 @@ def main(
     requests: Annotated[int, typer.Option(min=10)] = 10_000,
     seed: int = 0,
 ) -> None:
-    rng, first = random.Random(seed), requests // 10
+    rng = random.Random(seed)
+    first = requests // 10
     with staged({"orchestrator": 1, "target": 1, "draft": 1}, _FLAGS) as stage:
         outcomes = _serve(stage, rng, range(first))
         before = _measure(stage)
@@ -53,7 +54,8 @@ def main(
 
 
 def _serve(stage: Stage, rng: random.Random, numbers: range) -> Counter[str]:
-    redis, outcomes = stage.redis, Counter[str]()
+    redis = stage.redis
+    outcomes = Counter[str]()
 
     def num_ended() -> int:
         for entry_id, reply in redis.xrange(_REPLIES):

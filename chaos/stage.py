@@ -59,7 +59,9 @@ class Actor:
 class Stage:
     def __init__(self, folder: Path, flags: Mapping[str, object], *, fence: bool) -> None:
         self.actors: list[Actor] = []
-        self._folder, self._fence, self._num_started = folder, fence, 0
+        self._folder = folder
+        self._fence = fence
+        self._num_started = 0
         self._forks = multiprocessing.get_context("forkserver")
         self._forks.set_forkserver_preload(roles.SLOW_IMPORTS)
         with socket.create_server(("127.0.0.1", 0)) as probe:

@@ -45,12 +45,12 @@ def invalid(field: str, detail: str) -> RequestError:
 
 
 def too_large(field: str, detail: str) -> RequestError:
-    """As `invalid`, for a field that passes a limit."""
+    """Refuses a field that passes a limit."""
     return RequestError("too_large", detail, field[:80])
 
 
 class FatalError(Exception):
-    """Ends a command with one line and no traceback."""
+    """A failure that ends a command, with one line and no traceback."""
 
     exit_code = 1
 
@@ -67,7 +67,7 @@ _short.maxlevel = 2
 
 
 def quote(value: object) -> str:
-    """A user's value, escaped and cut to fit a message."""
+    """Shows a user's value, escaped and cut to fit a message."""
     return _short.repr(value)
 
 
@@ -82,7 +82,7 @@ def first_line(error: BaseException) -> str:
 
 
 def ending_of(returncode: int) -> str:
-    """How a process ended, to follow its name."""
+    """Says how a process ended, in words that follow its name."""
     if returncode < 0:
         return f"was killed by signal {-returncode}"
     return f"ended with code {returncode}"
@@ -94,7 +94,7 @@ def field_path(detail: ErrorDetails) -> str:
 
 
 def cause(detail: ErrorDetails) -> str:
-    """Why pydantic refused a value. Our own validators word their whole message."""
+    """Says why pydantic refused a value. Our own validators word their whole message."""
     if detail["type"] == "value_error":
         return str(detail["ctx"]["error"])
     if detail["type"] == "missing":

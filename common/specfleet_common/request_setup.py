@@ -8,6 +8,8 @@ from specfleet_common.sampling import Sampling
 
 @dataclass(frozen=True)
 class RequestSetup:
+    """What a worker needs to know of a request besides its tokens."""
+
     num_prompt_tokens: int
     sampling: Sampling
     grammar: GrammarSpec | None = None
@@ -17,5 +19,5 @@ class RequestSetup:
 
     @property
     def kind(self) -> tuple[bool, ...]:
-        """Requests of one kind are about as easy to guess, and share a calibration."""
+        """A key for requests that are about as easy to guess, and so share a calibration."""
         return self.sampling.greedy, self.sampling.rejects, self.grammar is None

@@ -15,6 +15,8 @@ TokenId = Annotated[int, Field(ge=0)]
 
 @dataclass(frozen=True)
 class Sampling:
+    """A request's sampling settings, with every default filled in."""
+
     vocab_size: Annotated[int, Field(ge=1)]  # ids from here on are padding, and never chosen
     seed: int = 0
     temperature: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 0.0
@@ -36,19 +38,19 @@ class Sampling:
 
     @property
     def rejects(self) -> bool:
-        """At temperature 0 the two rules are one."""
+        """Whether the `rejection` rule applies. At temperature 0 it is the same as `match`."""
         return self.verification == "rejection" and not self.greedy
 
     @property
     def group(self) -> Hashable | None:
-        """Requests with the same one can be sampled at once. With None, a request goes alone."""
-        settings = (getattr(self, own.name) for own in fields(self) if own.name != "seed")
+        """A key for requests that can be sampled at once. With None, it is sampled by itself."""
+        settings = (getattr(self, one.name) for one in fields(self) if one.name != "seed")
         return None if self.rejects else tuple(settings)
 
 
 @dataclass(frozen=True)
 class Logprobs:
-    """Of one output token, after the mask and before temperature."""
+    """The log-probabilities at one output token, after the mask and before temperature."""
 
     chosen: float
     top: list[tuple[TokenId, float]]

@@ -28,12 +28,16 @@ Name = Annotated[str, Field(min_length=1)]
 
 
 class _Section(BaseModel):
+    """A group of settings, which refuses unknown names."""
+
     model_config = ConfigDict(
         extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True
     )
 
 
 class OrchestratorSettings(_Section):
+    """The settings under `orchestrator`."""
+
     max_running: int = Field(64, ge=1)
     max_backlog: int = Field(1024, ge=1)
     lease_s: float = Field(10.0, ge=0.2, le=3600)
@@ -45,6 +49,8 @@ class OrchestratorSettings(_Section):
 
 
 class WorkerSettings(_Section):
+    """The settings that drafters and targets both have."""
+
     model_name: Name
     revision: Name | None = None
     device: str = "auto"
@@ -76,10 +82,14 @@ class WorkerSettings(_Section):
 
 
 class DraftSettings(WorkerSettings):
+    """The settings under `draft`."""
+
     model_name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class TargetSettings(WorkerSettings):
+    """The settings under `target`."""
+
     model_name: Name = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
     kernel: Literal["auto", "native", "fp16", "onednn", "portable"] = "auto"
     served_model_name: Name | None = None
@@ -89,11 +99,15 @@ class TargetSettings(WorkerSettings):
 
 
 class GatewaySettings(_Section):
+    """The settings under `gateway`."""
+
     host: Name = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
 
 
 class RedisSettings(BaseSettings):
+    """Where the fleet is. A client has no other settings."""
+
     model_config = SettingsConfigDict(
         env_prefix=ENV_PREFIX,
         env_nested_delimiter="_",
@@ -116,6 +130,8 @@ class RedisSettings(BaseSettings):
 
 
 class Settings(RedisSettings):
+    """Every setting, as docs/configuration.md lists them."""
+
     api_key: Name | None = Field(None, repr=False)
     result_ttl_s: int = Field(3600, ge=1, le=10**9)
     member_ttl_s: float = Field(6.0, ge=0.5, le=3600)
@@ -139,16 +155,18 @@ class Settings(RedisSettings):
         return level.lower() if isinstance(level, str) else level
 
     def to_environment(self) -> dict[str, str]:
-        """The variables that give a child process these same settings."""
+        """Gives the variables that hand a child process these same settings."""
         values = flatten(self.model_dump(exclude_unset=True, exclude_none=True))
         return {variable_name(path): str(value) for path, value in values}
 
 
 def load_settings(flags: Mapping[str, object], file: Path | None = None) -> Settings:
-    """`flags` maps dotted names, such as `target.device`, to values; None means not given."""
+    """Reads the settings. `flags` maps names such as `target.device` to values, or to None."""
     from_file = _read_file(file) if file else {}
 
     class Layered(Settings):
+        """Settings that fall back on the file's values."""
+
         @classmethod
         def settings_customise_sources(
             cls,
@@ -183,7 +201,7 @@ def client_settings(**arguments: Any) -> RedisSettings:
 
 
 def sources_of(flags: Mapping[str, object], file: Path | None) -> dict[str, str]:
-    """Where each setting that is not at its default comes from."""
+    """Says where each setting that is not at its default comes from."""
     sources = {path: str(file) for path, _ in flatten(_read_file(file) if file else {})}
     variables = {name.upper(): name for name, value in os.environ.items() if value}
     for path in setting_paths():
@@ -203,7 +221,7 @@ def variable_name(path: str) -> str:
 
 
 def unknown_variables() -> list[str]:
-    """A warning for each of our variables that no setting reads.
+    """Gives a warning for each of our variables that no setting reads.
 
     They are no errors, because Kubernetes makes up such names from the names of services.
     """

@@ -10,6 +10,8 @@ from specfleet_common.errors import ErrorCode, RequestError, cause, did_you_mean
 
 
 class Strict(BaseModel):
+    """An object that users send. Unknown fields are refused, and null means not given."""
+
     model_config = ConfigDict(extra="forbid", strict=True, frozen=True, allow_inf_nan=False)
 
     @model_validator(mode="before")

@@ -1,4 +1,4 @@
-"""The requests that this orchestrator holds: taking them in, and letting them go."""
+"""Takes requests in, and lets them go."""
 
 import asyncio
 from collections import Counter
@@ -33,6 +33,8 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class ActiveRequest:
+    """A request's lifecycle, the task that runs it, and its entry's size in bytes."""
+
     lifecycle: Lifecycle
     task: asyncio.Task[None]
     size: int

@@ -6,16 +6,18 @@ from contextlib import asynccontextmanager
 
 
 class CancelledByUserError(Exception):
-    pass
+    """The reason for an interrupt when the user has cancelled the request."""
 
 
 class Interrupt:
+    """A reason to end a request, which is raised only where the request allows it."""
+
     def __init__(self) -> None:
         self._reason: Exception | None = None
         self._scope: asyncio.Timeout | None = None
 
     def set(self, reason: Exception) -> None:
-        """The first reason stands."""
+        """Gives the reason. Only the first counts."""
         if self._reason is None:
             self._reason = reason
             if self._scope:

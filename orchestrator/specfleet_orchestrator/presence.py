@@ -19,9 +19,14 @@ _RECONNECT_S = 2.0
 
 
 class Presence:
+    """This orchestrator's heartbeat and public fleet record, and its list of the other members."""
+
     def __init__(self, name: str, settings: Settings, streams: Streams, services: Services) -> None:
-        self._name, self._settings, self._streams = name, settings, streams
-        self._admission, self._router = services.admission, services.fleet.router
+        self._name = name
+        self._settings = settings
+        self._streams = streams
+        self._admission = services.admission
+        self._router = services.fleet.router
         self._monitor = services.observer.monitor
         self._registry = Registry(streams)
         self._members: dict[str, Member] = {}
@@ -70,7 +75,8 @@ class Presence:
 
     async def _publish_fleet(self, takes_requests: bool) -> None:
         redis, keys = self._streams.redis, self._streams.keys
-        target, max_context = self._router.longest_target(), self._admission.card.max_context
+        target = self._router.longest_target()
+        max_context = self._admission.card.max_context
         fleet = {
             "protocol": PROTOCOL,
             "ready": takes_requests and target is not None,

@@ -36,6 +36,8 @@ log = structlog.get_logger()
 
 
 class Orchestrator:
+    """The orchestrator's process. Start at `_serve`, which runs every loop."""
+
     def __init__(
         self, settings: Settings, card: ModelCard, streams: Streams, tracer: Tracer
     ) -> None:
@@ -151,7 +153,7 @@ class Orchestrator:
             await asyncio.sleep(_POLL_S)
 
     async def _hand_over(self, leaving: list[ActiveRequest]) -> None:
-        """What they had not yet written, the next owner generates again."""
+        """Frees requests for another owner, who generates again what they had not written."""
         await _stop([active.task for active in leaving])
         for lane in Lane:
             await self._leases.hand_over(lane, self._active.entry_ids(lane))
@@ -162,7 +164,7 @@ def _start(*loops: Coroutine[Any, Any, None]) -> list[asyncio.Task[None]]:
 
 
 async def _stop(tasks: list[asyncio.Task[None]]) -> None:
-    """Again if need be: cleaning up may wait for Redis, and redis-py can swallow a cancel."""
+    """Cancels tasks until they end. Clean-up may wait for Redis, and redis-py can swallow one."""
     while running := [task for task in tasks if not task.done()]:
         for task in running:
             task.cancel()

@@ -22,6 +22,8 @@ _OPEN_CHARACTER_TOKENS = 3
 
 @dataclass
 class Stats:
+    """The counters that `done` reports."""
+
     target_passes: int = 0
     drafted_tokens: int = 0
     accepted_tokens: int = 0
@@ -31,7 +33,7 @@ class Stats:
     rolled_back_tokens: int = 0
     grafting_rounds: int = 0
     cached_tokens: int = 0  # of the prompt, that the target found in its prefix cache
-    # The rounds after the first, which reads the prompt, and where their time went.
+    # The rounds after the first, which is the prefill, and where their time went.
     timed_rounds: int = 0
     draft_ms: float = 0.0  # waiting for trees
     verify_ms: float = 0.0  # waiting for verdicts
@@ -58,6 +60,8 @@ class OutputDelta:
 
 
 class RequestState:
+    """A running request: its tokens, text, grammar and counters."""
+
     def __init__(
         self,
         request: Request,
@@ -71,13 +75,18 @@ class RequestState:
         reasoning: Reasoning | None = None,
         calls: ToolCallParser | None = None,
     ) -> None:
-        self.request, self.setup, self.max_tokens = request, setup, max_tokens
-        self.sampling, self.num_prompt_tokens = setup.sampling, len(prompt)
+        self.request = request
+        self.setup = setup
+        self.max_tokens = max_tokens
+        self.sampling = setup.sampling
+        self.num_prompt_tokens = len(prompt)
         self.tokens = list(prompt)  # the prompt, then the output
         self.grammar = grammar
         self.finish_reason: FinishReason | None = None
         self.stats = Stats()
-        self._stop_tokens, self._detokenize, self._reasoning = stop_tokens, detokenize, reasoning
+        self._stop_tokens = stop_tokens
+        self._detokenize = detokenize
+        self._reasoning = reasoning
         # A grammar starts on a fresh character, whatever the prompt left open.
         prompt_end = b"" if grammar else b"".join(map(detokenize, prompt[-_OPEN_CHARACTER_TOKENS:]))
         self._text = OutputText(request.stop, prompt_end)
@@ -103,7 +112,7 @@ class RequestState:
     def commit(
         self, tokens: Iterable[int], source: Source, logprobs: Sequence[Logprobs] = ()
     ) -> None:
-        """A token at a time, so that whatever follows a stop leaves no trace."""
+        """Adds tokens to the output one at a time, so that what follows a stop leaves no trace."""
         for token, measured in zip_longest(tokens, logprobs):
             if self.finish_reason:
                 return
@@ -123,7 +132,7 @@ class RequestState:
                 self.grammar = self.grammar.after(token)
 
     def take(self) -> OutputDelta:
-        """What has not been sent."""
+        """Gives what has not been sent, and counts it as sent."""
         final = self.finish_reason is not None
         start, self._num_taken = self._num_taken, self.num_output_tokens
         if final and self._calls and not self._text.has_stopped:
@@ -150,7 +159,7 @@ class RequestState:
         self._last_source = source
 
     def _add_text(self, token: int) -> bool:
-        """Returns whether a stop string was completed. Reasoning and calls are not searched."""
+        """Adds a token's text. Returns whether it ends a stop string. Only text is searched."""
         if block := self._reasoning:
             self._reasoning = block.after(token)
             if block.holds(token):

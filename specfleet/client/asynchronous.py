@@ -78,7 +78,7 @@ class AsyncStream:
         return self._call
 
     def __del__(self) -> None:
-        """A `break` outside any `with` should not leave the fleet generating."""
+        """Cancels the request, so that a `break` outside any `with` leaves nothing running."""
         if self._call:
             with suppress(RuntimeError):  # the loop is closed
                 self._loop.call_soon_threadsafe(self._call.close)
@@ -100,7 +100,7 @@ class AsyncClient:
         self._links: dict[asyncio.AbstractEventLoop, _Link] = {}
 
     async def generate(self, chat: Chat = None, /, **fields: Unpack[Fields]) -> Result:
-        """`chat` is a user's message or a list of messages; `prompt=` is raw text."""
+        """Gives a whole answer. `chat` is a user's message or a list; `prompt=` is raw text."""
         async with self.stream(chat, **fields) as stream:
             return await stream.result()
 
@@ -113,11 +113,11 @@ class AsyncClient:
     async def parse(
         self, model: type[Model], chat: Chat = None, /, **fields: Unpack[Fields]
     ) -> Model:
-        """An answer that is held to the schema of a pydantic model, as an instance of it."""
+        """Holds the answer to the schema of a pydantic model, and gives an instance of it."""
         return to_model(model, await self.generate(chat, **held_to(model, fields)))
 
     def resume(self, id: str) -> AsyncStream:
-        """A request that is queued, running or still kept, from its first piece."""
+        """Streams a request that is queued, running or still kept, from its first piece."""
 
         async def start() -> RemoteRequest:
             return (await self._session()).resume(id)
@@ -125,7 +125,7 @@ class AsyncClient:
         return AsyncStream(id, start)
 
     async def cancel(self, id: str) -> None:
-        """The request ends with the finish reason `cancelled`. An unknown id does nothing."""
+        """Ends a request with the finish reason `cancelled`. An unknown id does nothing."""
         with _as_fleet_errors():
             await (await self._session()).cancel(id)
 
@@ -140,7 +140,8 @@ class AsyncClient:
         await self.close()
 
     async def _send(self, request: dict[str, Any], *, keep: bool) -> RemoteRequest:
-        session, deadline = await self._session(), time.monotonic() + self._patience_s
+        session = await self._session()
+        deadline = time.monotonic() + self._patience_s
         with _as_fleet_errors():
             # With a wrong namespace, the request would wait in silence for ever.
             while not await with_retries(session.fleet, self._patience_s):
@@ -161,6 +162,8 @@ class AsyncClient:
 
 
 class _Link(AsyncExitStack):
+    """One event loop's connection and session, opened at the first request."""
+
     def __init__(self) -> None:
         super().__init__()
         self._session: Session | None = None

@@ -23,7 +23,9 @@ class Stream:
     def __init__(self, client: "Client", stream: AsyncStream) -> None:
         self.id = stream.id
         # Holding the client keeps its thread alive.
-        self._client, self._thread, self._stream = client, client._thread(), stream
+        self._client = client
+        self._thread = client._thread()
+        self._stream = stream
         self._thread.wait_for(stream.__aenter__())
 
     def result(self) -> Result:
@@ -68,22 +70,22 @@ class Client:
         self._starting = threading.Lock()
 
     def generate(self, chat: Chat = None, /, **fields: Unpack[Fields]) -> Result:
-        """`chat` is a user's message or a list of messages; `prompt=` is raw text."""
+        """Gives a whole answer. `chat` is a user's message or a list; `prompt=` is raw text."""
         return self._thread().wait_for(self._client.generate(chat, **fields))
 
     def stream(self, chat: Chat = None, /, **fields: Unpack[Fields]) -> Stream:
         return Stream(self, self._client.stream(chat, **fields))
 
     def parse(self, model: type[Model], chat: Chat = None, /, **fields: Unpack[Fields]) -> Model:
-        """An answer that is held to the schema of a pydantic model, as an instance of it."""
+        """Holds the answer to the schema of a pydantic model, and gives an instance of it."""
         return self._thread().wait_for(self._client.parse(model, chat, **fields))
 
     def resume(self, id: str) -> Stream:
-        """A request that is queued, running or still kept, from its first piece."""
+        """Streams a request that is queued, running or still kept, from its first piece."""
         return Stream(self, self._client.resume(id))
 
     def cancel(self, id: str) -> None:
-        """The request ends with the finish reason `cancelled`. An unknown id does nothing."""
+        """Ends a request with the finish reason `cancelled`. An unknown id does nothing."""
         self._thread().wait_for(self._client.cancel(id))
 
     def close(self) -> None:
@@ -105,10 +107,11 @@ class Client:
 
 
 class _LoopThread:
-    """The caller's thread may have a loop running already, as a notebook's has."""
+    """A thread that runs the client's event loop. The caller's may have one, as in a notebook."""
 
     def __init__(self, client: AsyncClient) -> None:
-        self._loop, self._pid = asyncio.new_event_loop(), os.getpid()
+        self._loop = asyncio.new_event_loop()
+        self._pid = os.getpid()
         self._stopped = asyncio.Event()
         self._is_stopping = False
         self._thread = threading.Thread(target=self._run, args=[client], daemon=True)
@@ -116,7 +119,7 @@ class _LoopThread:
 
     @property
     def is_serving(self) -> bool:
-        """A forked child has this object, but not its thread."""
+        """Whether the thread runs. A forked child has this object, but not its thread."""
         return not self._is_stopping and self._pid == os.getpid()
 
     def wait_for(self, work: Coroutine[Any, Any, T]) -> T:

@@ -9,7 +9,10 @@ from specfleet_common.protocol.events import DoneEvent, Event, Json, StartEvent,
 
 
 class Delivered:
-    """It counts tokens and characters, not events: a result written again may split otherwise."""
+    """How much of a result its reader has had.
+
+    It counts tokens and characters, not events: a result written again may split otherwise.
+    """
 
     def __init__(self) -> None:
         self.start: StartEvent | None = None
@@ -21,7 +24,7 @@ class Delivered:
         self._read.clear()
 
     def news(self, event: Event) -> Event | None:
-        """What is new in `event`, if anything is."""
+        """Gives what is new in `event`, if anything is."""
         if isinstance(event, StartEvent):
             if self.start:
                 return None
@@ -33,7 +36,8 @@ class Delivered:
         return event
 
     def _new_piece(self, event: TokensEvent) -> TokensEvent | None:
-        at, ids = self._read["token_ids"], event.token_ids
+        at = self._read["token_ids"]
+        ids = event.token_ids
         known = self._token_ids[at : at + len(ids)]
         self._check(known, ids[: len(known)])
         self._token_ids += ids[len(known) :]
@@ -43,8 +47,9 @@ class Delivered:
         return replace(event, **piece) if any(piece.values()) else None
 
     def _new_call(self, call: Json) -> Json | None:
-        """A call's first piece has its id and name; the others only add to its arguments."""
-        index, function = call["index"], call.get("function", {})
+        """Gives what is new in a call. Only its first piece has its id and name."""
+        index = call["index"]
+        function = call.get("function", {})
         is_new = index not in self._given
         arguments = self._rest(index, function.get("arguments", ""))
         if is_new:

@@ -10,7 +10,7 @@ Chat = str | Sequence[Object] | None
 
 
 class Fields(TypedDict, total=False):
-    """For type checkers only. The fleet judges the values, so a later one may take more."""
+    """A request's fields, for type checkers only. The fleet judges them, and may take more."""
 
     prompt: str | None
     messages: Sequence[Object] | None

@@ -26,7 +26,7 @@ class Subscription:
         self._stirred = asyncio.Event()
 
     async def next(self, timeout_s: float) -> tuple[str, Entry] | None:
-        """The next entry with its key, or None after that much silence."""
+        """Gives the next entry with its key, or None after that much silence."""
         if not self._arrived and not self._error:
             self._stirred.clear()
             with suppress(TimeoutError):
@@ -39,7 +39,7 @@ class Subscription:
         return None
 
     def offer(self, key: str, entries: list[Entry]) -> None:
-        """Reads overlap, so it may have some of them already."""
+        """Takes the entries that it lacks. Reads overlap, so it may have some already."""
         for entry in entries:
             if key in self.cursors and position(entry.id) > position(self.cursors[key]):
                 self.cursors[key] = entry.id
@@ -47,7 +47,8 @@ class Subscription:
                 self._stirred.set()
 
     def fail(self, error: Exception) -> None:
-        self._error, self.cursors = error, {}
+        self._error = error
+        self.cursors = {}
         self._stirred.set()
 
 
@@ -59,7 +60,8 @@ class Multiplexer:
     """
 
     def __init__(self, streams: Streams, pause_s: float = 0.0) -> None:
-        self._streams, self._pause_s = streams, pause_s
+        self._streams = streams
+        self._pause_s = pause_s
         self._subscriptions: set[Subscription] = set()
         self._reads: list[asyncio.Task[None]] = []  # in flight, oldest first
         self._newest: asyncio.Task[None] | None = None
@@ -67,7 +69,7 @@ class Multiplexer:
 
     @contextmanager
     def subscribe(self, keys: Iterable[str]) -> Iterator[Subscription]:
-        """From the start of each stream."""
+        """Follows these streams, each from its start."""
         self._subscriptions.add(subscription := Subscription(keys))
         self._start_read()
         try:
@@ -119,7 +121,7 @@ class Multiplexer:
     async def _to_blame(
         self, readers: dict[str, list[Subscription]], error: Exception
     ) -> set[Subscription]:
-        """One key that is no stream fails the whole read, but should fail only its own readers."""
+        """Finds the readers of a key that is no stream, which fails the whole read."""
         if isinstance(error, ResponseError) and "WRONGTYPE" in str(error):
             with suppress(Exception):
                 for key, subscriptions in readers.items():

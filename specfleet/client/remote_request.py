@@ -27,7 +27,7 @@ _TIMEOUT_GRACE_S = 2.0
 
 
 def encode(request: object) -> bytes:
-    """Half a surrogate pair becomes its JSON escape, which is then refused by name."""
+    """Writes a request as JSON. Half a surrogate pair is escaped, and then refused by name."""
     return json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace")
 
 
@@ -39,7 +39,7 @@ def as_request_error(error: RequestError | RedisError) -> RequestError:
 
 
 class RemoteRequest:
-    """Iterates over decoded events. The last is always `done` or `error`, even if Redis fails."""
+    """A sent request, as an iterator of events. Even if Redis fails, it has a last event."""
 
     def __init__(
         self,
@@ -50,8 +50,10 @@ class RemoteRequest:
         on_abandon: Callable[[str], None] | None,
     ) -> None:
         self.id = request_id
-        self._streams, self._multiplexer = streams, multiplexer
-        self._patience_s, self._on_abandon = patience_s, on_abandon
+        self._streams = streams
+        self._multiplexer = multiplexer
+        self._patience_s = patience_s
+        self._on_abandon = on_abandon
         self._body: dict[str, Any] | None = None  # a resumed call has none
         self._lane = Lane.INTERACTIVE
         self._made_at = time.monotonic()
@@ -70,7 +72,8 @@ class RemoteRequest:
         return self._delivered.start
 
     async def send(self, body: dict[str, Any], lane: Lane) -> None:
-        self._body, self._lane = body, lane
+        self._body = body
+        self._lane = lane
         try:
             await with_retries(self._add, self._patience_s)
         except (RequestError, RedisError) as error:
@@ -153,7 +156,7 @@ class RemoteRequest:
         return None
 
     def _check_deadline(self) -> None:
-        """The fleet ends a late request, but only while there is a fleet."""
+        """Raises `timeout` when that is overdue, for the case that no fleet is there to."""
         limit_s = self._body and self._body.get("timeout_s")
         waited_s = time.monotonic() - self._made_at - _TIMEOUT_GRACE_S
         if isinstance(limit_s, int | float) and 0 < limit_s < waited_s:
@@ -170,7 +173,7 @@ class RemoteRequest:
         self._subscribed.close()
 
     async def _accept(self, subscription: Subscription, key: str, entry: Entry) -> Entry:
-        """The event; or our refusal, if the event is of another body that has our id."""
+        """Gives the entry, or our refusal if the entry is of another body that has our id."""
         results = self._streams.keys.results
         if not self._sent or key != results(self.id) or entry.id != "1-0":
             return entry

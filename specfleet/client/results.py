@@ -42,7 +42,9 @@ class FleetError(Exception):
 
     def __init__(self, message: str, code: str, retryable: bool) -> None:
         super().__init__(message, code, retryable)
-        self.message, self.code, self.retryable = message, code, retryable
+        self.message = message
+        self.code = code
+        self.retryable = retryable
 
     def __str__(self) -> str:
         return f"{self.message} ({self.code})"

@@ -46,7 +46,8 @@ class Session:
     def __init__(
         self, streams: Streams, *, patience_s: float | None = None, pause_s: float = 0.0
     ) -> None:
-        self.streams, self._patience_s = streams, patience_s
+        self.streams = streams
+        self._patience_s = patience_s
         self._multiplexer = Multiplexer(streams, pause_s)
         self._calls: WeakSet[RemoteRequest] = WeakSet()
         self._cancels: set[asyncio.Task[None]] = set()
@@ -83,7 +84,7 @@ class Session:
         return await (await self.send(request)).last()
 
     def resume(self, request_id: str) -> RemoteRequest:
-        """A request that was sent before, from its first event. Closing it cancels nothing."""
+        """Reads an earlier request from its first event. Closing it cancels nothing."""
         return RemoteRequest(self.streams, self._multiplexer, self._patience_s, request_id, None)
 
     async def cancel(self, request_id: str) -> None:
@@ -92,12 +93,12 @@ class Session:
         await with_retries(add, self._patience_s)
 
     async def fleet(self) -> dict[str, Any] | None:
-        """What the fleet says of itself; None if no orchestrator is up. Raises RedisError."""
+        """Gives the fleet's public record, or None if no orchestrator is up. Raises RedisError."""
         text = await self.streams.redis.get(self.streams.keys.fleet)
         return json.loads(text) if text else None
 
     def _cancel_soon(self, request_id: str) -> None:
-        """In a task of its own, because the caller's may be cancelled at every await."""
+        """Cancels in a task of its own, because the caller's may be cancelled at every await."""
 
         async def try_to_cancel() -> None:
             with suppress(RequestError, RedisError):

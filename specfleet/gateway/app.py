@@ -31,7 +31,7 @@ _SMALL_BODY_BYTES = 2**14
 
 
 def create_app(session: Session, api_key: str | None, closing: asyncio.Event) -> FastAPI:
-    """Setting `closing` ends the open calls in an error."""
+    """Makes the gateway's app. Setting `closing` ends the open calls in an error."""
     created = int(time.time())
     key = os.fsencode(api_key or "").strip()  # one from a file often ends in a newline
 

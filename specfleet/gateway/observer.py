@@ -22,7 +22,8 @@ class Observed:
 
     def __init__(self, app: ASGIApp, settings: Settings, tracer: Tracer) -> None:
         self.monitor = Monitor(settings, "gateway")
-        self._app, self._tracer = app, tracer
+        self._app = app
+        self._tracer = tracer
         registry = self.monitor.registry
         self._calls = Counter(
             "specfleet_http_requests", "Calls answered.", ["route", "status"], registry=registry

@@ -32,7 +32,7 @@ async def read_fleet(session: Session) -> Json:
 
 
 async def check_ready(session: Session) -> None:
-    """A target that has just joined counts, though no orchestrator has published it yet."""
+    """Raises unless a request would be served. It waits for a target that has just joined."""
     if (await read_fleet(session))["ready"]:
         return
     for _ in range(_JOINING_POLLS):
@@ -46,6 +46,8 @@ async def check_ready(session: Session) -> None:
 
 
 class Relay:
+    """The requests of one call, with their events merged into one queue."""
+
     def __init__(self, session: Session, size: int, closing: asyncio.Event) -> None:
         self._dones: list[DoneEvent | None] = [None] * size
         self._session = session
@@ -78,7 +80,7 @@ class Relay:
         self._readers.append((call, asyncio.create_task(self._read(len(self._readers), call))))
 
     async def next_event(self) -> tuple[int, Event]:
-        """With the index of its request. The first failure of any request is raised."""
+        """Gives an event with the index of its request, or raises the first failure of any."""
         index, event = await self._next_while_served()
         if isinstance(event, Exception):
             raise event

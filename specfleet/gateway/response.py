@@ -29,14 +29,17 @@ def error_response(error: RequestError) -> Response:
 
 
 class CallResponse(Response):
-    """Chooses its status only when the fleet has started every request, or refused one."""
+    """The response to one call. Its status waits until every request has started, or one failed."""
 
     def __init__(
         self, session: Session, call: Endpoint[Any], traceparent: str | None, closing: asyncio.Event
     ) -> None:
         super().__init__()
-        self._session, self._call, self._traceparent = session, call, traceparent
-        self._closing, self._id = closing, uuid.uuid4().hex
+        self._session = session
+        self._call = call
+        self._traceparent = traceparent
+        self._closing = closing
+        self._id = uuid.uuid4().hex
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         answering = asyncio.create_task(self._answer(scope, receive, send))
@@ -73,7 +76,8 @@ class CallResponse(Response):
         await response(scope, receive, send)
 
     async def _until_started(self, relay: Relay) -> list[tuple[int, Event]]:
-        events, num_waiting = [], len(self._call.requests)
+        events = []
+        num_waiting = len(self._call.requests)
         while num_waiting:
             events.append(await relay.next_event())
             num_waiting -= isinstance(events[-1][1], StartEvent)

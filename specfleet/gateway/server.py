@@ -29,11 +29,15 @@ log = structlog.get_logger()
 
 
 class _Server(uvicorn.Server):
+    """uvicorn's server, without its signal handlers."""
+
     def capture_signals(self) -> AbstractContextManager[None]:  # type: ignore[override]
         return nullcontext()  # ours cancel `serve`
 
 
 class _IntoOurLog(logging.Handler):
+    """A handler that passes uvicorn's warnings to our log."""
+
     def emit(self, record: logging.LogRecord) -> None:
         report = log.error if record.levelno >= logging.ERROR else log.warning
         report(record.getMessage().strip(), exc_info=record.exc_info)
@@ -55,7 +59,8 @@ def listen(host: str, port: int) -> socket.socket:
 
 async def serve(settings: Settings, listener: socket.socket, tracer: Tracer) -> None:
     server_log = logging.getLogger("uvicorn")
-    server_log.handlers, server_log.propagate = [_IntoOurLog(logging.WARNING)], False
+    server_log.handlers = [_IntoOurLog(logging.WARNING)]
+    server_log.propagate = False
     async with connect(settings) as streams, Session(streams, patience_s=PATIENCE_S) as session:
         closing = asyncio.Event()
         app = Observed(create_app(session, settings.api_key, closing), settings, tracer)

@@ -14,6 +14,8 @@ _RECENT_NODES = 24
 
 @dataclass(frozen=True)
 class Guess:
+    """A token proposed at one node, with the evidence for it."""
+
     token: int
     rank: int | None = None  # among the drafter's guesses at a node, if it is one of them
     confidence: float = 0.0  # the drafter's own probability
@@ -23,6 +25,8 @@ class Guess:
 
 @dataclass
 class _Tally:
+    """How often one kind of guess has come true of late."""
+
     hits: float = 0.0
     trials: float = 0.0
 
@@ -43,7 +47,7 @@ class Calibration:
         self._best_chances.append(best_chance)
 
     def gain(self, reach: float, price: float) -> float:
-        """What asking the drafter at a node should add, once its child has paid for a row."""
+        """Estimates the tokens that a draft step at a node adds, less the price of their row."""
         chances = self._best_chances
         return sum(max(0.0, reach * chance - price) for chance in chances) / len(chances)
 

@@ -10,14 +10,14 @@ from pydantic.dataclasses import dataclass
 
 @dataclass(frozen=True)
 class CostCurve:
-    """Straight lines between measured points. The last line goes on for ever."""
+    """A pass's seconds by its rows: straight lines between points. The last goes on for ever."""
 
     rows: Annotated[tuple[int, ...], Field(min_length=2)]
     seconds: Annotated[tuple[float, ...], Field(min_length=2)]
 
     @classmethod
     def fit(cls, points: Iterable[tuple[int, float]]) -> "CostCurve":
-        """The highest curve under `points` along which no row is cheaper than the one before.
+        """Fits the highest curve under `points` along which no row is cheaper than the one before.
 
         Noise only ever adds time, and rising prices are what lets a tree grow a node at a time.
         """
@@ -36,7 +36,7 @@ class CostCurve:
         return start[1] + _slope(start, (self.rows[end], self.seconds[end])) * (rows - start[0])
 
     def rows_within(self, factor: float, most: int) -> int:
-        """The most rows whose pass takes at most `factor` times as long as one row's."""
+        """Gives the most rows whose pass takes at most `factor` times as long as one row's."""
         return max(1, bisect(range(1, most + 1), factor * self(1), key=self))
 
 

@@ -14,7 +14,10 @@ _MAX_EXPECTED = 8
 
 
 class TreeBuilder:
-    """Best-first growth: of all guesses so far, the tree is the likeliest that are worth a row."""
+    """Grows one round's tree, best first.
+
+    It keeps every guess as a candidate. The tree is the likeliest of those that are worth a row.
+    """
 
     def __init__(
         self,
@@ -25,7 +28,9 @@ class TreeBuilder:
         lookup: Lookup | None = None,
     ) -> None:
         self.candidates = TokenTree()
-        self.limits, self._setup, self._calibration = limits, setup, calibration
+        self.limits = limits
+        self._setup = setup
+        self._calibration = calibration
         self._lookup = lookup
         self._states = {ROOT: grammar} if grammar else {}
         self._reach = {ROOT: 1.0}  # the chance that the target gets to a node
@@ -46,7 +51,7 @@ class TreeBuilder:
         return self._path_tokens[node]
 
     def frontier(self) -> list[int]:
-        """The tree's nodes that want guesses, likeliest first. Forced text is stepped over."""
+        """Gives the nodes that want guesses, likeliest first. Forced text is stepped over."""
         while True:
             best = self._best()
             floor = self._floor(best)
@@ -64,15 +69,16 @@ class TreeBuilder:
                     self._add(node, token, 1.0)
 
     def next_step(self) -> list[int]:
-        """The nodes for a draft step to extend; none when it would not pay."""
-        limits, nodes = self.limits, self.frontier()[: self.limits.step_nodes]
+        """Gives the nodes for a draft step to extend, or none if the step would not pay."""
+        limits = self.limits
+        nodes = self.frontier()[: self.limits.step_nodes]
         floor = self._floor(self._best())
         gains = [self._calibration.gain(self._reach[node], floor) for node in nodes]
         gains = [gain for gain in gains if gain > limits.step_price / limits.step_nodes / 2]
         return nodes[: len(gains)] if sum(gains) >= limits.step_price else []
 
     def expected_end(self, node: int) -> int:
-        """The end of the text that the grammar and lookup expect after `node`.
+        """Adds the text that the grammar and lookup expect after `node`, and gives its last node.
 
         A drafter runs it in the same step, and saves a step for each token that proves right.
         """
@@ -83,7 +89,8 @@ class TreeBuilder:
             if (token := self._forced(node)) is None:
                 if (copied := self._copied(node)) is None:
                     break
-                token, chance = copied.token, chance * MATCHES[copied.match]
+                token = copied.token
+                chance = chance * MATCHES[copied.match]
                 if chance * self.limits.step_nodes < 1:
                     break
             node = self.candidates.add(node, token)
@@ -125,8 +132,8 @@ class TreeBuilder:
         self._reach[node] = self._reach[parent] * chance
 
     def _best(self) -> list[int]:
-        """Likeliest first, and so parents first."""
-        reach = {node: own for node, own in self._reach.items() if node != ROOT}
+        """Gives the nodes that are worth a row: likeliest first, and so parents first."""
+        reach = {node: chance for node, chance in self._reach.items() if node != ROOT}
         if not self._setup.sampling.rejects:
             return self.limits.worth_a_row(reach)
         # Under `rejection` an extended node keeps its row. Otherwise its own draws could decide
@@ -135,7 +142,7 @@ class TreeBuilder:
         return sorted(best, key=lambda node: (-reach[node], node))
 
     def _floor(self, best: list[int]) -> float:
-        """A new node has to earn a new row, or displace the least likely node."""
+        """Gives the reach that a new node needs to earn a row, or to displace the least likely."""
         price = self.limits.least_reach(len(best) + 1)
         return min(price, self._reach[best[-1]]) if best else price
 

@@ -15,9 +15,10 @@ COSTLY = 0.4
 
 @dataclass(frozen=True)
 class TreeLimits:
-    """A price is the tokens that the request would otherwise gain in the same time.
+    """The prices and bounds of one round's tree.
 
-    So a node is worth its row if the target is more likely to reach it than the row's price.
+    A price is the tokens that the request would otherwise gain in the same time. So a node is worth
+    its row if its reach, the chance that the target gets to it, beats the row's price.
     """
 
     prices: Annotated[tuple[float, ...], Field(max_length=MAX_TREE_NODES)]  # of each node in turn
@@ -34,11 +35,11 @@ class TreeLimits:
         return len(self.prices)
 
     def least_reach(self, size: int) -> float:
-        """What the node that brings a tree to `size` needs."""
+        """Gives the reach needed by the node that brings a tree to `size`."""
         return self.prices[size - 1] if size <= len(self.prices) else float("inf")
 
     def worth_a_row(self, reach: dict[int, float], taken: Sequence[int] = ()) -> list[int]:
-        """`taken`, then the likeliest other nodes, for as long as they earn their price."""
+        """Gives `taken`, then the likeliest other nodes, for as long as they earn their price."""
         best = list(taken)
         for node in sorted(reach.keys() - best, key=lambda node: (-reach[node], node)):
             price = self.least_reach(len(best) + 1)

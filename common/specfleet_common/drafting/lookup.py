@@ -8,7 +8,7 @@ _LONGEST = max(MATCHES)
 
 
 class Lookup:
-    """An index of n-grams. Adding a token or asking costs the same in any context."""
+    """An index of a context's n-grams. Adding a token or asking costs the same at any length."""
 
     def __init__(self, tokens: Sequence[int] = ()) -> None:
         self.num_tokens = 0
@@ -30,7 +30,7 @@ class Lookup:
         self.extend(context[self.num_tokens :])
 
     def guess(self, path: Sequence[int], allows: Callable[[int], bool]) -> tuple[int, int] | None:
-        """What last followed the longest match of the context and `path`, and that length."""
+        """Gives what last followed the longest match of the context and `path`, and its length."""
         recent = (*self._recent, *path)
         for length in MATCHES:
             token = self._next.get(hash(recent[-length:])) if length <= len(recent) else None

@@ -8,9 +8,10 @@ ROOT = -1
 
 @dataclass
 class TokenTree:
-    """Flat arrays with one item a node. Parents come first and siblings differ.
+    """A tree of guessed tokens, as flat arrays with one item a node.
 
-    The root is the last committed token. It is not stored, and its index is ROOT.
+    Parents come first and siblings differ. The root is the last committed token. It is not stored,
+    and its index is ROOT.
     """
 
     tokens: list[int] = field(default_factory=list)
@@ -32,7 +33,7 @@ class TokenTree:
         return len(self.tokens)
 
     def add(self, parent: int, token: int, logprob: float = 0.0, forced: bool = False) -> int:
-        """The child of `parent` that carries `token`, made if there is none."""
+        """Gives the child of `parent` that carries `token`, and makes it if there is none."""
         if not ROOT <= parent < len(self):
             raise ValueError(f"the tree has no node {parent}")
         if (node := self.child(parent, token)) is not None:
@@ -50,7 +51,7 @@ class TokenTree:
         return None
 
     def path(self, node: int) -> list[int]:
-        """The nodes from the root's child down to `node`."""
+        """Gives the nodes from the root's child down to `node`."""
         nodes = []
         while node != ROOT:
             nodes.append(node)
@@ -58,14 +59,14 @@ class TokenTree:
         return nodes[::-1]
 
     def path_tokens(self, node: int) -> list[int]:
-        """The tokens of the path to `node`."""
+        """Gives the tokens of the path to `node`."""
         return [self.tokens[step] for step in self.path(node)]
 
     def depth(self, node: int) -> int:
         return len(self.path(node))
 
     def follow(self, tokens: Iterable[int]) -> list[int]:
-        """The path that spells the longest possible start of `tokens`."""
+        """Gives the path that carries the longest possible start of `tokens`."""
         nodes: list[int] = []
         for token in tokens:
             if (node := self.child(nodes[-1] if nodes else ROOT, token)) is None:
@@ -74,8 +75,9 @@ class TokenTree:
         return nodes
 
     def subtree(self, nodes: Iterable[int]) -> "TokenTree":
-        """A tree of those `nodes` whose ancestors are all among them."""
-        tree, moved = TokenTree(), {ROOT: ROOT}
+        """Makes a tree of those `nodes` whose ancestors are all among them."""
+        tree = TokenTree()
+        moved = {ROOT: ROOT}
         for node in sorted(nodes):
             if (parent := moved.get(self.parents[node])) is not None:
                 moved[node] = tree.add(
@@ -84,8 +86,9 @@ class TokenTree:
         return tree
 
     def under(self, top: int, end: int | None = None) -> tuple["TokenTree", list[int]]:
-        """The tree whose root is `top`, of the nodes before `end`; and their numbers here."""
-        tree, moved = TokenTree(), {top: ROOT}
+        """Gives the tree below `top`, of the nodes before `end`, and their numbers here."""
+        tree = TokenTree()
+        moved = {top: ROOT}
         for node in range(top + 1, len(self) if end is None else end):
             if (parent := moved.get(self.parents[node])) is not None:
                 moved[node] = tree.add(
@@ -95,7 +98,7 @@ class TokenTree:
 
 
 def ancestry(parents: list[int]) -> list[list[bool]]:
-    """[node][other]: whether `other` is the node or one of its ancestors."""
+    """Makes the table [node][other] of whether `other` is the node or one of its ancestors."""
     rows: list[list[bool]] = []
     for node, parent in enumerate(parents):
         rows.append([False] * len(parents) if parent == ROOT else rows[parent].copy())

@@ -9,7 +9,7 @@ _TAGS = (("<think>", "</think>"), ("[THINK]", "[/THINK]"))
 
 @dataclass(frozen=True)
 class Reasoning:
-    """A block that is open, or that the next token may open. Once it is past, there is None."""
+    """A reasoning block that is open, or that the next token may open. One that is past is None."""
 
     start: int
     end: int
@@ -26,7 +26,7 @@ class Reasoning:
     def after_prompt(
         self, prompt: list[int], eos_tokens: Collection[int], detokenize: Callable[[int], bytes]
     ) -> "Reasoning | None":
-        """A template may open the block, or turn thinking off by closing an empty one."""
+        """Gives the block as a prompt leaves it. A template may open it, or close an empty one."""
         is_last = True
         for token in takewhile(lambda token: token not in eos_tokens, reversed(prompt)):
             if token == self.start:

@@ -20,5 +20,5 @@ class ToolFormat:
     closer: int | str = CLOSE_TAG
 
     def head(self, name: str) -> str:
-        """A call up to its arguments."""
+        """Gives a call's text up to its arguments."""
         return f'{{"name": "{name}", "{"parameters" if self.kind == "llama3" else "arguments"}": '

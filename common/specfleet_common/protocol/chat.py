@@ -13,6 +13,8 @@ ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
 
 
 class Function(Strict):
+    """A function that the model may call. Its parameters are a JSON schema."""
+
     name: ToolName
     description: str | None = None
     parameters: dict[str, JsonValue] | None = None
@@ -20,31 +22,43 @@ class Function(Strict):
 
 
 class Tool(Strict):
+    """One of a request's tools."""
+
     type: Literal["function"] = "function"
     function: Function
 
 
 class FunctionName(Strict):
+    """The name of the function that a request insists on."""
+
     name: ToolName
 
 
 class NamedChoice(Strict):
+    """A `tool_choice` that names one tool."""
+
     type: Literal["function"] = "function"
     function: FunctionName
 
 
 class FunctionCall(Strict):
+    """The name and arguments of a call."""
+
     name: str
     arguments: JsonValue = "{}"  # JSON text, or the object itself
 
 
 class ToolCall(Strict):
+    """A call that the assistant made earlier in the chat."""
+
     id: str | None = None
     type: Literal["function"] = "function"
     function: FunctionCall
 
 
 class ChatMessage(Strict):
+    """One turn of a chat."""
+
     role: Literal["system", "user", "assistant", "tool"]
     content: str | None = None
     name: str | None = None

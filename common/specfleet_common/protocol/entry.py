@@ -43,7 +43,7 @@ _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
 @dataclass(frozen=True)
 class Submission:
-    """What could be read of an entry. A refused one still has what addresses it, if readable."""
+    """A decoded entry: its request or its refusal, and whatever says where the answer goes."""
 
     id: str | None
     digest: str
@@ -53,6 +53,8 @@ class Submission:
 
 
 class _SizeCount:
+    """A running count of an entry's values, which refuses one that has too many."""
+
     def __init__(self) -> None:
         self._nodes = self._items = 0
 
@@ -68,7 +70,7 @@ class _SizeCount:
 
 
 def read_entry(fields: Fields, size: int = 0) -> Submission:
-    """`size` is that of the whole entry, if `fields` is only a part of it."""
+    """Decodes and checks an entry. `size` is that of the whole, if `fields` is only a part."""
     body: dict[str, Any] = {}
     request: Request | RequestError
     digest = metadata = None
@@ -132,7 +134,7 @@ def _read_object(form: str, data: bytes) -> dict[str, Any]:
 
 
 def _unpack(data: bytes) -> object:
-    """Integer keys, as `logit_bias` may have, become text as they would in JSON."""
+    """Reads msgpack. Integer keys, as `logit_bias` may have, become text as they would in JSON."""
     sizes = _SizeCount()
 
     def to_list(items: list[object]) -> list[object]:
@@ -153,7 +155,8 @@ def _unpack(data: bytes) -> object:
 
 
 def _read_flat(fields: Fields, body: dict[str, Any]) -> None:
-    seen, problems = set(), []
+    seen = set()
+    problems = []
     for raw_name, raw_value in fields:
         name = raw_name.decode(errors="backslashreplace")
         if name in seen:
@@ -172,7 +175,7 @@ def _read_flat(fields: Fields, body: dict[str, Any]) -> None:
 
 
 def _from_text(name: str, text: str) -> object:
-    """A flat field's value. Text that does not convert is left for validation to refuse."""
+    """Converts a flat field. Text that does not convert is left for validation to refuse."""
     if name in _JSON_TEXT or (name == "tool_choice" and text.lstrip().startswith(("{", '"'))):
         return json.loads(text)
     if name in _BOOLEANS:

@@ -34,6 +34,8 @@ class EntryKey:
 
 @dataclass(frozen=True)
 class Keys:
+    """The names of one namespace's keys."""
+
     namespace: str
 
     @property

@@ -99,9 +99,9 @@ def check_fit(newcomer: Member, members: Iterable[Member]) -> None:
 
 
 def must_outlast(newcomer: Member, members: Iterable[Member]) -> list[str]:
-    """The targets that have to leave before `newcomer` joins: those with other numerics.
+    """Names the targets that must leave before `newcomer` joins: those with other numerics.
 
-    A request that moved between the two could change its answer at a near tie.
+    A request that moved back and forth between the two could not be repeated on either.
     """
     return [
         other.name

@@ -23,7 +23,7 @@ class MessageError(Exception):
 
 
 class Header(BaseModel):
-    """Unknown fields are ignored, so adding an optional one needs no new version."""
+    """What every message has. Unknown fields are ignored, so an optional one needs no version."""
 
     model_config = ConfigDict(frozen=True, validate_by_name=True, serialize_by_alias=True)
 
@@ -45,27 +45,37 @@ class Job(Header):
 
 
 class DraftJob(Job):
+    """Asks a drafter for a tree under the context's last token."""
+
     type: Literal["draft"] = "draft"
     limits: TreeLimits
 
 
 class VerifyJob(Job):
+    """Asks a target which path of a tree it accepts."""
+
     type: Literal["verify"] = "verify"
     tree: TokenTree
     draws: list[Draws] = []
 
 
 class Release(Header):
+    """Tells a worker to forget a request."""
+
     type: Literal["release"] = "release"
 
 
 class Reply(Header):
+    """What a worker says about one job."""
+
     worker: str
     held_s: float = 0.0  # from the job's arrival
     busy_s: float = 0.0  # the part of that in its passes
 
 
 class Drafted(Reply):
+    """A drafter's tree."""
+
     type: Literal["drafted"] = "drafted"
     tree: TokenTree
     draws: list[Draws] = []
@@ -73,19 +83,21 @@ class Drafted(Reply):
 
 
 class Ahead(Reply):
-    """Follows `Drafted` after each further step: a wider tree under the same root."""
+    """A wider tree under the same root, sent after each step of drafting ahead."""
 
     type: Literal["ahead"] = "ahead"
     tree: TokenTree
 
 
 class Started(Reply):
-    """Comes before the work on a job that runs alone."""
+    """Says that a quarantined job is about to run, so that a death can be laid to it."""
 
     type: Literal["started"] = "started"
 
 
 class Verified(Reply):
+    """A target's verdict: the accepted path, and the token after it."""
+
     type: Literal["verified"] = "verified"
     path: list[Count]
     bonus: Count
@@ -94,12 +106,14 @@ class Verified(Reply):
 
 
 class Miss(Reply):
-    """The worker lacks the job's base, and needs the whole context."""
+    """Says that the worker lacks the job's base, and needs the whole context."""
 
     type: Literal["miss"] = "miss"
 
 
 class Failed(Reply):
+    """Says that a job raised an error."""
+
     type: Literal["failed"] = "failed"
     reason: str
 

@@ -9,6 +9,8 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class Placement:
+    """The machine, cores and cards that a worker computes on."""
+
     machine: str
     cores: tuple[int, ...]  # those that it may run on
     threads: int

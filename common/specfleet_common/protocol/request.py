@@ -31,6 +31,8 @@ def is_valid_id(value: object) -> bool:
 
 
 class NamedSchema(Strict):
+    """A JSON schema in OpenAI's wrapper."""
+
     body: JsonValue = Field(alias="schema")
     name: str | None = None
     description: str | None = None
@@ -38,6 +40,8 @@ class NamedSchema(Strict):
 
 
 class ResponseFormat(Strict):
+    """Whether the answer is text, any JSON object, or JSON that follows a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -49,6 +53,8 @@ class ResponseFormat(Strict):
 
 
 class Request(Strict):
+    """A request's fields, as docs/protocol.md lists them."""
+
     prompt: str | None = None
     messages: list[ChatMessage] | None = Field(None, min_length=1, fail_fast=True)
     prompt_token_ids: list[TokenId] | None = Field(None, min_length=1, fail_fast=True)
@@ -193,7 +199,7 @@ class Request(Strict):
         return ["response_format", *others] if is_json else others
 
     def digest(self) -> str:
-        """Equal for two sendings of one body. Defaults are left out, so new fields keep it."""
+        """Hashes the body, to recognise a repeat. Defaults are left out, so new fields keep it."""
         body = self.model_dump(exclude_defaults=True)
         # The order of a schema's properties is part of its meaning.
         for name in body.keys() & {"response_format", "tools"}:

@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 
 @dataclass(frozen=True)
 class Tuning:
+    """The parts of the CUDA backend that a worker uses, and those that failed their trial."""
+
     paged_attention: bool = False
     tiers: tuple[int, ...] = ()  # the widths that passes are padded to
     graphs: bool = False  # whether the tiers are captured

@@ -31,6 +31,8 @@ async def send(streams: Streams, member: str, messages: Sequence[Header]) -> Non
 
 
 class Inbox:
+    """A member's reader of its own messages. It deletes them some time after reading."""
+
     def __init__(self, streams: Streams, member: str) -> None:
         self._streams = streams
         self._key = streams.keys.inbox(member)

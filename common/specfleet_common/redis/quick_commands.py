@@ -13,10 +13,11 @@ from redis.asyncio.connection import AbstractConnection
 
 
 class QuickCommands:
-    """Replies come as Redis gives them. A failure is not retried."""
+    """A lean way to send commands. Replies come as Redis gives them, and nothing is retried."""
 
     def __init__(self, pool: ConnectionPool, max_connections: int, timeout_s: float) -> None:
-        self._pool, self._timeout_s = pool, timeout_s
+        self._pool = pool
+        self._timeout_s = timeout_s
         self._slots = asyncio.Semaphore(max_connections)
         self._idle: list[AbstractConnection] = []
 

@@ -13,6 +13,8 @@ _LEFT_TTL_S = 60
 
 
 class Registry:
+    """The members of one namespace."""
+
     def __init__(self, streams: Streams) -> None:
         self._redis = streams.redis
         self._keys = streams.keys
@@ -27,7 +29,7 @@ class Registry:
         await pipeline.execute()
 
     async def leave(self, name: str, *, was_stopped: bool = False) -> None:
-        """`was_stopped` tells the owners of a worker's unfinished jobs that they are blameless."""
+        """Removes a member. `was_stopped` says that no request is to blame for its going."""
         pipeline = self._redis.pipeline()
         if was_stopped:
             pipeline.set(self._keys.member(f"{name}:stopped"), 1, ex=_LEFT_TTL_S)

@@ -22,6 +22,8 @@ log = structlog.get_logger()
 
 @dataclass(frozen=True)
 class Entry:
+    """One entry of a stream. Its fields are a list, since a name may come twice."""
+
     id: str
     fields: list[tuple[bytes, bytes]]
     size: int = 0  # in bytes, where fields were left out to bound memory
@@ -31,11 +33,13 @@ class Entry:
 
 
 def entry_time(entry_id: str) -> int:
-    """When Redis took an entry, in milliseconds."""
+    """Gives the time at which Redis took an entry, in milliseconds."""
     return int(entry_id.partition("-")[0])
 
 
 class Streams:
+    """A connection to one namespace, with the stream commands that every role needs."""
+
     def __init__(self, redis: Redis, keys: Keys) -> None:
         self.redis = redis
         self.keys = keys

@@ -12,6 +12,8 @@ from specfleet_common.redis.streams import Streams
 
 @dataclass
 class LiveRequest:
+    """The progress of one request."""
+
     id: str
     trace_id: str
     lane: Lane
@@ -26,6 +28,8 @@ class LiveRequest:
 
 @dataclass
 class LiveView:
+    """One orchestrator's requests and recent rates."""
+
     orchestrator: str
     running: dict[str, int] = field(default_factory=dict)  # by lane
     requests: list[LiveRequest] = field(default_factory=list)  # the first few, running ones first

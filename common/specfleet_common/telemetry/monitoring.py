@@ -41,17 +41,20 @@ Readiness = Callable[[Streams], Awaitable[str | None]]  # says why the role is n
 
 
 class Monitor:
+    """A role's registry of metrics, and the HTTP server for them and for its health."""
+
     def __init__(self, settings: Settings, role: str) -> None:
         self.registry = CollectorRegistry()
         self.url = ""  # until it serves
         # One that waits to replace a member is ready, or a rolling update would never stop that.
         self.is_standing_by = False
-        self._settings, self._role = settings, role
+        self._settings = settings
+        self._role = role
         self._turned_at = time.monotonic()
 
     @contextmanager
     def serving(self, readiness: Readiness) -> Iterator[None]:
-        """To be entered on the role's event loop, whose turning is what /health reports."""
+        """Serves meanwhile. Enter it on the role's event loop, which /health reports on."""
         host, port = self._settings.metrics_host, self._settings.metrics_port
         if port is None:
             yield
@@ -97,7 +100,7 @@ class Monitor:
 
 
 def membership(name: str) -> Readiness:
-    """A member is ready while the others can see it."""
+    """Makes the check by which a member is ready while the others can see it."""
 
     async def check(streams: Streams) -> str | None:
         is_listed = await streams.redis.exists(streams.keys.member(name))
@@ -110,6 +113,8 @@ def _listen(host: str, port: int, answer: Callable[[str], tuple[int, bytes]]) ->
     """Roles on one machine share their settings, so each takes the first port that is free."""
 
     class Server(ThreadingTCPServer):
+        """A server with a thread for each caller."""
+
         address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         allow_reuse_address = daemon_threads = True
 
@@ -117,6 +122,8 @@ def _listen(host: str, port: int, answer: Callable[[str], tuple[int, bytes]]) ->
             log.debug("a probe failed", exc_info=True)  # mostly a caller that gave up
 
     class Handler(BaseHTTPRequestHandler):
+        """Answers GET with plain text."""
+
         timeout = 10
 
         def do_GET(self) -> None:

@@ -15,17 +15,23 @@ from specfleet_common.errors import FatalError
 
 
 class SpanId(BaseModel):
+    """What names a span."""
+
     trace_id: str
     span_id: str
 
 
 class EventRecord(BaseModel):
+    """An event within a span."""
+
     name: str
     time_ns: int
     attributes: dict[str, Any] = {}
 
 
 class SpanRecord(SpanId):
+    """One line of the file."""
+
     parent_id: str | None = None
     name: str
     service: str
@@ -42,6 +48,8 @@ class SpanRecord(SpanId):
 
 
 class FileExporter(SpanExporter):
+    """An exporter that appends to the trace file."""
+
     def __init__(self, path: Path) -> None:
         self._path = path.expanduser()
         try:
@@ -54,7 +62,7 @@ class FileExporter(SpanExporter):
         return SpanExportResult.SUCCESS
 
     def _append(self, lines: bytes) -> None:
-        """One write keeps processes' lines apart. Opening it each time lets it be rotated."""
+        """Appends in one write, to keep processes' lines apart. Reopening allows rotation."""
         self._path.parent.mkdir(parents=True, exist_ok=True)
         descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
         with os.fdopen(descriptor, "ab") as file:

@@ -36,9 +36,10 @@ _propagator = TraceContextTextMapPropagator()
 
 @contextmanager
 def tracing(role: str, settings: Settings) -> Iterator[Tracer]:
-    """With no exporter, traces have ids and pass on the caller's choice, but go nowhere."""
+    """Gives a role its tracer. With no exporter, traces still have ids, but go nowhere."""
     sdk_log, problems = logging.getLogger("opentelemetry"), _Problems()
-    sdk_log.handlers, sdk_log.propagate = [problems], False
+    sdk_log.handlers = [problems]
+    sdk_log.propagate = False
     resource = Resource.create({SERVICE_NAME: f"specfleet-{role}", "process.pid": os.getpid()})
     to_file = [_batched(FileExporter(settings.trace_file))] if settings.trace_file else []
     processors = [*to_file, *map(_batched, _named_exporters())]
@@ -85,7 +86,7 @@ def is_sampled(traceparent: str) -> bool:
 
 
 class _Problems(logging.Handler):
-    """The SDK reports every try at a collector that is down. We pass on a few."""
+    """A handler for the SDK's log, which reports every try at a collector. We pass on a few."""
 
     _seen_at = _warned_at = -math.inf
 

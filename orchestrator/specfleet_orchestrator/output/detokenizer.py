@@ -9,7 +9,7 @@ _BYTE_TOKEN = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 class Detokenizer:
-    """Bytes rather than text, because a token may hold part of a character."""
+    """Turns a token into bytes. Not into text, because it may hold part of a character."""
 
     def __init__(self, tokenizer: Any) -> None:
         self._backend = tokenizer.backend_tokenizer
@@ -27,7 +27,7 @@ class Detokenizer:
         return self._known[token]
 
     def shown(self, token: int) -> bytes:
-        """A special token adds no text, and is shown by its name."""
+        """Gives a token's bytes for log-probabilities. A special one has none, so its name."""
         return self(token) or str(self._backend.id_to_token(token) or "").encode()
 
     def _detokenize(self, token: int) -> bytes:
@@ -48,7 +48,7 @@ class Detokenizer:
 
 @cache
 def _byte_alphabet() -> dict[str, bytes]:
-    """Byte-level vocabularies write a printable byte as itself, and the rest from U+0100 on."""
+    """Maps a byte-level vocabulary's letters to bytes. Unprintable ones start at U+0100."""
     printable = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
     others = sorted(set(range(256)) - set(printable))
     letters = [*map(chr, printable), *(chr(256 + index) for index in range(len(others)))]

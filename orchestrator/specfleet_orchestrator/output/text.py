@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 
 class OutputText:
+    """An answer's text. It holds back half a character, and what may become a stop string."""
+
     def __init__(self, stops: Sequence[str], prompt_end: bytes = b"") -> None:
         self._stops = stops
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
@@ -16,7 +18,7 @@ class OutputText:
         self.has_stopped = False
 
     def add(self, data: bytes, *, may_stop: bool = True) -> bool:
-        """Returns whether a stop string was completed. The text then ends before it."""
+        """Adds bytes, and returns whether they complete a stop string, which ends the text."""
         num_old = len(self._unsent)
         piece = self._decoder.decode(data)
         if self._open and piece:
@@ -34,9 +36,10 @@ class OutputText:
         return True
 
     def take(self, *, final: bool) -> str:
-        """What is newly safe to send. A character that is unfinished at the end is left out."""
+        """Gives what is newly safe to send. A character unfinished at the end is left out."""
         end = len(self._unsent) if final else self._start_of_possible_stop()
-        piece, self._unsent = self._unsent[:end], self._unsent[end:]
+        piece = self._unsent[:end]
+        self._unsent = self._unsent[end:]
         self._sent.append(piece)
         return piece
 

@@ -24,6 +24,8 @@ class ToolCallDelta:
 
 @dataclass
 class _Call:
+    """One call, whose arguments are followed byte by byte to their closing brace."""
+
     id: str
     name: str
     arguments: OutputText = field(default_factory=lambda: OutputText(()))
@@ -48,7 +50,10 @@ class _Call:
 
 
 class ToolCallParser:
-    """Once the first call has opened, nothing is text. The ids follow from `origin` alone."""
+    """Splits the output into text and tool calls. Once the first call opens, nothing is text.
+
+    The calls' ids follow from `origin`, so a later owner gives the same ones.
+    """
 
     def __init__(self, request: Request, form: ToolFormat, heads: list[str], origin: str) -> None:
         self._origin = hashlib.sha256(origin.encode()).digest()
@@ -56,7 +61,8 @@ class ToolCallParser:
         self._heads = [head.encode() for head in heads]
         self._is_json = request.constraint() is not None  # a tag in its strings is only text
         self._held = b""  # text that may yet open a call, or what has come since the last call
-        self._has_text, self._is_calling = False, request.tool_choice != "auto"
+        self._has_text = False
+        self._is_calling = request.tool_choice != "auto"
         self._calls: list[_Call] = []
         self._num_announced = 0
 
@@ -65,7 +71,7 @@ class ToolCallParser:
         return bool(self._calls) and self._calls[-1].is_closed
 
     def add(self, token: int, data: bytes) -> bytes:
-        """Returns what is now known to be text."""
+        """Takes a token, and returns what is now known to be text."""
         if self._is_calling:
             self._read(data)
             return b""
@@ -84,11 +90,12 @@ class ToolCallParser:
             end -= next(size for size in reversed(range(len(tag))) if held.endswith(tag[:size]))
         if not (self._has_text or held[:end].strip()):
             return b""  # whitespace alone, as after a reasoning block, is no text before a call
-        self._has_text, self._held = True, held[end:]
+        self._has_text = True
+        self._held = held[end:]
         return held[:end]
 
     def release(self) -> bytes:
-        """At the end of the output: the text that was held back."""
+        """Gives the text that was held back, at the end of the output."""
         held, self._held = self._held, b""
         return b"" if self._is_calling else held
 
@@ -115,7 +122,8 @@ class ToolCallParser:
         return not self._has_text and self._held[:1] == tag[:1]
 
     def _open(self, text: bytes, rest: bytes) -> bytes:
-        self._is_calling, self._held = True, b""
+        self._is_calling = True
+        self._held = b""
         self._read(rest)
         return text if self._has_text or text.strip() else b""
 

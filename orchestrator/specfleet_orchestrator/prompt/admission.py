@@ -27,6 +27,8 @@ _DEFAULTS = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0, "repeti
 
 @dataclass(frozen=True)
 class Prepared:
+    """A request that has passed every check but those of its target."""
+
     request: Request
     prompt: list[int]
     reasoning: Reasoning | None
@@ -34,6 +36,8 @@ class Prepared:
 
 
 class Admission:
+    """Turns a request into a running one: `prepare` does the slow part, and `admit` the rest."""
+
     def __init__(self, card: ModelCard, settings: Settings) -> None:
         self.card = card
         self.detokenizer = Detokenizer(card.tokenizer)
@@ -43,7 +47,8 @@ class Admission:
         self.compiler = GrammarCompiler(card.tokenizer, card.vocab_size, card.eos_tokens)
         self._reasoning = find_reasoning(card.tokenizer.get_vocab(), card.vocab_size)
         # Apart, so that slow grammars hold up neither plain requests nor running ones.
-        self._plain_threads, self._grammar_threads = ThreadPoolExecutor(2), ThreadPoolExecutor(8)
+        self._plain_threads = ThreadPoolExecutor(2)
+        self._grammar_threads = ThreadPoolExecutor(8)
 
     def prepare_in_background(self, request: Request) -> Future[Prepared]:
         threads = self._grammar_threads if request.constraint_field else self._plain_threads
@@ -133,7 +138,7 @@ class Admission:
         )
 
     def _reasoning_block(self, request: Request, prompt: list[int]) -> Reasoning | None:
-        """A raw prompt with no grammar gets its output as it is, tags and all."""
+        """Finds the block to keep out of the text. A raw prompt with no grammar keeps it in."""
         if not (self._reasoning and (request.messages or request.constraint_field)):
             return None
         block = self._reasoning.after_prompt(prompt, self.card.eos_tokens, self.detokenizer)
@@ -156,5 +161,5 @@ def fit_max_tokens(request: Request, num_prompt_tokens: int, max_context: int) -
 
 
 def seed_of(entry_key: str) -> int:
-    """The same for whoever serves the entry, and below 2^53 so that any JSON reader keeps it."""
+    """Derives a seed that any owner would, below 2^53 so that any JSON reader keeps it."""
     return int.from_bytes(hashlib.sha256(entry_key.encode()).digest()[:8]) >> 11

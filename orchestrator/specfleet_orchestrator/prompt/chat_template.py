@@ -27,8 +27,11 @@ _PROBE = Request.model_validate(
 
 
 class ChatTemplate:
+    """A model's chat template, and the format of tool calls that it writes."""
+
     def __init__(self, tokenizer: Any, template: str | None) -> None:
-        self._tokenizer, self._template = tokenizer, template
+        self._tokenizer = tokenizer
+        self._template = template
         added = tokenizer.get_added_vocab()
         tokens = sorted((token for token in added if token.strip()), key=len, reverse=True)
         self._added_tokens = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
@@ -45,7 +48,8 @@ class ChatTemplate:
     def encode(self, request: Request) -> list[int]:
         messages, tools = _messages(request), _tools(request)
         if self.tool_format.kind == "list":
-            messages, tools = in_plain_messages(messages, tools, has_system=self._has_system), []
+            messages = in_plain_messages(messages, tools, has_system=self._has_system)
+            tools = []
         elif self.tool_format.kind == "llama3":
             messages = _one_call_a_message(messages)
         tokens: list[int] = self._apply(
@@ -58,7 +62,7 @@ class ChatTemplate:
         return tokens
 
     def _find_format(self, added: dict[str, int]) -> ToolFormat:
-        """By how the template writes a call. For any other, we describe the tools ourselves."""
+        """Sees how the template writes a call. If we know no such form, we describe the tools."""
         text = self._try(_messages(_PROBE), tools=_tools(_PROBE))
         tags = [added.get(tag, tag) for tag in (OPEN_TAG, CLOSE_TAG)]
         if "probe-tool" in text and "probe-result" in text:
@@ -81,7 +85,7 @@ class ChatTemplate:
         )
 
     def _with_plain_keys(self, value: Any) -> Any:
-        """transformers keeps values from becoming markup, but not keys, which schemas have too."""
+        """Keeps keys, as schemas have, from becoming markup. transformers does so for values."""
         from transformers.utils.chat_template_utils import mark_control_tokens
 
         if isinstance(value, list):
@@ -95,7 +99,7 @@ class ChatTemplate:
 
 
 def _tools(request: Request) -> list[Json]:
-    """Only those that may be called: the others would cost tokens, and mislead."""
+    """Lists the tools that may be called. The others would cost tokens, and mislead."""
     functions = (tool.function for tool in request.callable_tools)
     return [
         {
@@ -111,7 +115,7 @@ def _tools(request: Request) -> list[Json]:
 
 
 def _messages(request: Request) -> list[Json]:
-    """Results come in the order of their calls, because no format shows the model the ids."""
+    """Lists the messages, with results in their calls' order, since no format shows the ids."""
     messages: list[ChatMessage] = []
     for are_results, run in groupby(request.messages or (), lambda one: one.role == "tool"):
         calls = messages[-1].tool_calls if messages and are_results else ()
@@ -130,8 +134,9 @@ def _message(message: ChatMessage) -> Json:
 
 
 def _call(call: ToolCall) -> Json:
-    """Templates take the arguments as an object. Those that were cut short stay text."""
-    fields, arguments = call.model_dump(exclude_none=True), call.function.arguments
+    """Writes a call with its arguments as an object. Those that were cut short stay text."""
+    fields = call.model_dump(exclude_none=True)
+    arguments = call.function.arguments
     if isinstance(arguments, str):
         with suppress(ValueError, RecursionError):
             parsed = json.loads(arguments or "{}")
@@ -141,7 +146,7 @@ def _call(call: ToolCall) -> Json:
 
 
 def _one_call_a_message(messages: list[Json]) -> list[Json]:
-    """Llama 3's template takes no more. Each call is followed by its result."""
+    """Splits calls into a message each, followed by its result, as Llama 3's template needs."""
     split: list[Json] = []
     waiting: deque[Json] = deque()
     for message in messages:

@@ -13,8 +13,11 @@ _PROBE = [{"role": "user", "content": "?"}]
 
 
 class PromptEncoder:
+    """Tokenises a request's input, in whichever of the three forms it came."""
+
     def __init__(self, card: ModelCard, chat_template: str | None = None) -> None:
-        self._card, self._tokenizer = card, card.tokenizer
+        self._card = card
+        self._tokenizer = card.tokenizer
         self._template = _read_template(chat_template) if chat_template else None
         self._longest_token = max(map(len, self._tokenizer.get_vocab()))
         # These would reach transformers as options, such as another template, not as variables.

@@ -61,7 +61,7 @@ def _source(request: Request, form: ToolFormat, check: Callable[[dict[str, Any]]
 
 
 def _calls(request: Request, form: ToolFormat) -> str:
-    """What follows the first opener."""
+    """Writes the rule for what follows the first opener."""
     opener, closer = _term(form.opener), _term(form.closer)
     before, between, after = {
         "hermes": (r'"\n"', rf'"\n" {closer} "\n" {opener} "\n"', rf'"\n" {closer}'),

@@ -12,10 +12,11 @@ _MAX_ID_LENGTH = 128
 
 
 class Cancels:
-    """A cancel covers the entries with its id that are no later than itself."""
+    """The recent cancels. Each covers the entries with its id that are no later than itself."""
 
     def __init__(self, streams: Streams, on_cancel: Callable[[str], None]) -> None:
-        self._streams, self._on_cancel = streams, on_cancel
+        self._streams = streams
+        self._on_cancel = on_cancel
         self._cursor = "0-0"
         self._latest: dict[str, int] = {}
 

@@ -20,7 +20,7 @@ _SHORT = 128
 
 
 class EntryParser(_AsyncRESP2Parser):
-    """Gives each entry as an `Entry`. One past a limit keeps only what addresses its error."""
+    """A reply parser that gives `Entry` objects. One past a limit keeps only its address."""
 
     async def read_response(self, disable_decoding: bool = False) -> Any:
         try:

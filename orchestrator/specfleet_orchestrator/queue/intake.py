@@ -17,13 +17,17 @@ MAX_TAKEN = 16
 
 
 class Intake:
+    """A reader of request entries."""
+
     def __init__(self, streams: Streams, reader: Redis, consumer: str) -> None:
-        self._streams, self._reader, self._consumer = streams, reader, consumer
+        self._streams = streams
+        self._reader = reader
+        self._consumer = consumer
 
     @classmethod
     @asynccontextmanager
     async def open(cls, streams: Streams, consumer: str) -> AsyncIterator[Self]:
-        """On a connection of its own, which drops what an entry has past the limits."""
+        """Opens a connection of its own, which drops what an entry has past the limits."""
         pool = streams.redis.connection_pool
         options: dict[str, Any] = pool.connection_kwargs | {"parser_class": EntryParser}
         async with Redis.from_pool(ConnectionPool(pool.connection_class, **options)) as reader:
@@ -31,7 +35,7 @@ class Intake:
             yield cls(streams, reader, consumer)
 
     async def read(self, lane: Lane) -> list[Entry]:
-        """New entries. Those of a reply that was lost come back through `Leases.take_over`."""
+        """Waits for new entries. Those of a lost reply come back through `Leases.take_over`."""
         stream = self._streams.keys.lane(lane)
         options = ("GROUP", GROUP, self._consumer, "COUNT", MAX_TAKEN, "BLOCK", BLOCK_MS)
         try:

@@ -22,7 +22,7 @@ from specfleet_common.redis.retries import with_retries
 from specfleet_common.redis.streams import Streams
 from specfleet_orchestrator.queue import lua
 
-# Rounds run at most this many events ahead of Redis.
+# With this many events unwritten, the next round waits.
 MAX_UNWRITTEN = 32
 _ID_IN_USE = -3
 
@@ -33,12 +33,17 @@ class NotOursError(Exception):
 
 @dataclass(frozen=True)
 class Opened:
+    """What Redis said when a result log was opened."""
+
     now_ms: int  # by Redis's clock, which gave the entry its id
     queue_position: int  # how many entries of its lane are before it
 
 
 class ResultLog:
-    """Each event's `crc` covers all before it, so the last one tells whose history it is."""
+    """The writer of one request's events. It writes only while we hold the lease.
+
+    Each event's `crc` covers all before it, so the last one tells whose history it is.
+    """
 
     def __init__(
         self, streams: Streams, owner: str, key: EntryKey, submission: Submission, ttl_s: int
@@ -81,7 +86,7 @@ class ResultLog:
         return list(map(decode_event, self.events))
 
     async def append(self, event: Event) -> None:
-        """Writes in the background, in order. Waits only for the last event, or when far ahead."""
+        """Writes in the background, in order. Waits only for the last event, or if Redis lags."""
         self._add(event)
         if self._writer is None or self._writer.done():
             self._writer = asyncio.create_task(self._write_behind())

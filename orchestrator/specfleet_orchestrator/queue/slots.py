@@ -8,14 +8,18 @@ _POLL_S = 0.05
 
 
 class Slots:
+    """A limit on one lane's running requests."""
+
     def __init__(self, limit: int, must_wait: Callable[[], Awaitable[int]] | None = None) -> None:
-        self._limit, self._must_wait = limit, must_wait
+        self._limit = limit
+        self._must_wait = must_wait
         self._num_taken = 0
-        self._line, self._freed = asyncio.Lock(), asyncio.Event()
+        self._line = asyncio.Lock()
+        self._freed = asyncio.Event()
 
     @asynccontextmanager
     async def take(self, *, at_once: bool) -> AsyncIterator[None]:
-        """`at_once` may pass the limit: someone is already reading that request's stream."""
+        """Waits for a slot. `at_once` may pass the limit, for a stream that is being read."""
         if not at_once:
             await self._wait()
         self._num_taken += 1

@@ -14,7 +14,7 @@ _OTHER_SETUP = "the next one has another tokenizer, template or release"
 
 
 class Checkpoints:
-    """Each event records what tokens cannot tell, and only where that has changed."""
+    """What events record besides their tokens: counters and limits, where they have changed."""
 
     def __init__(self) -> None:
         self._recorded: dict[str, Any] = {}
@@ -31,7 +31,7 @@ class Checkpoints:
         return json.dumps(changed, separators=(",", ":"))
 
     def replay(self, state: RequestState, events: Sequence[Event | None]) -> None:
-        """Tokens take the path that they took before, so all that follows from them comes back."""
+        """Commits an earlier owner's tokens again, which restores all that follows from them."""
         recorded = self._recorded = asdict(state.stats)
         for event in events:
             if not (isinstance(event, TokensEvent) or _began_alike(event, state)):

@@ -12,7 +12,7 @@ _YIELD = 0.8
 def reroot(
     ahead: TokenTree, committed: list[int], limits: TreeLimits, wait_price: float
 ) -> TokenTree | None:
-    """The nodes under `committed` that are worth a row; None if waiting for more would pay."""
+    """Gives the nodes under `committed` that are worth a row, or None if waiting would pay."""
     path = ahead.follow(committed)
     if not path or len(path) < len(committed):
         return None

@@ -16,6 +16,8 @@ _MAX_STEP_NODES = 16
 
 
 class Budget:
+    """One request's recent speed-up, and the prices that follow from it."""
+
     def __init__(self, max_nodes: int) -> None:
         self._max_nodes = max_nodes
         self._speedup = Average(1.5, weight=3, decay=0.9)  # over plain decoding at the same load
@@ -23,15 +25,15 @@ class Budget:
     def limits(
         self, target: Load, drafter: Load | None, num_pending: int, max_depth: int
     ) -> TreeLimits:
-        """`num_pending` tokens besides the root's get their KV in this pass."""
+        """Prices a round in which `num_pending` tokens besides the root get their KV."""
         return self._limits(self.rate(target), target, drafter, num_pending, max_depth)
 
     def rate(self, target: Load) -> float:
-        """The request's tokens a second. Plain decoding is always to be had."""
+        """Estimates the request's tokens a second, at least those of plain decoding."""
         return max(1.0, self._speedup.value) / target.plain_s
 
     def drafter_saves_s(self, target: Load, drafter: Load, hit_rate: float) -> float:
-        """For each token, against plain decoding, if the drafter guesses the best chain."""
+        """Estimates the time that a drafter's best chain saves a token, against plain decoding."""
         limits = self._limits(1 / target.plain_s, target, drafter, 0, self._max_nodes)
         tokens = best = 1.0
         time = 1 + drafter.hop_s / target.plain_s  # in plain rounds
@@ -42,7 +44,7 @@ class Budget:
         return (1 - best) * target.plain_s
 
     def record(self, target: Load, num_tokens: int, num_rows: int, draft_s: float) -> None:
-        """By the modelled time of the pass, which other requests' prompts do not disturb."""
+        """Learns from a round. It takes the pass's modelled time, which no prefill disturbs."""
         rounds = (draft_s + target.pass_s(num_rows - 1) + target.hop_s) / target.plain_s
         self._speedup.add(num_tokens / rounds, weight=rounds)
 

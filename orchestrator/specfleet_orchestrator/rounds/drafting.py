@@ -1,4 +1,4 @@
-"""Gets one request its draft trees: from a drafter, or else by lookup alone."""
+"""The draft step of a round."""
 
 from dataclasses import dataclass, field
 from functools import partial
@@ -24,6 +24,8 @@ _NO_TOKEN = -1
 
 @dataclass(frozen=True)
 class Draft:
+    """A tree to verify, with the drafter's draws if the rule is `rejection`."""
+
     tree: TokenTree = field(default_factory=TokenTree)
     draws: list[Draws] = field(default_factory=list)
 

@@ -11,6 +11,8 @@ from specfleet_orchestrator.routing.router import Router
 
 @dataclass(frozen=True)
 class FleetView:
+    """The workers as this orchestrator sees them, and the means to reach them."""
+
     router: Router
     exchange: Exchange
     settings: OrchestratorSettings

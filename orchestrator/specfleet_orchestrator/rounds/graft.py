@@ -19,10 +19,11 @@ def graft(
     limits: TreeLimits,
     mode: Literal["exact", "respell", "off"],
 ) -> tuple[TokenTree, Counter[Skip]]:
-    """A chain stays a chain, because a forced token has no siblings that the mask allows.
+    """Drops the nodes that the grammar refuses, and adds the text that it forces at the leaves.
 
-    The draft takes its rows first, so one that goes on past a plan is kept whole, and no plan
-    ever displaces it.
+    The draft takes its rows first, so one that goes on past a jump is kept whole, and no jump
+    displaces it. A chain stays a chain, because a forced token has no siblings that the mask
+    allows.
     """
     tree, skips = TokenTree(), Counter[Skip]()
     states, reach, moved = {ROOT: root}, {ROOT: 1.0}, {ROOT: ROOT}

@@ -12,8 +12,11 @@ _RECENT_TOKENS = 8
 
 
 class JumpForward:
+    """The grammar's part in one request's rounds."""
+
     def __init__(self, state: RequestState, planner: JumpPlanner) -> None:
-        self._state, self._planner = state, planner
+        self._state = state
+        self._planner = planner
         self._mode = state.request.jump_forward
 
     def jump(self) -> bool:
@@ -52,6 +55,6 @@ class JumpForward:
 
     @property
     def _recent(self) -> list[int]:
-        """Of the output alone: the tokenizer could not re-encode a template's markup."""
+        """The last tokens of the output. The tokenizer could not re-encode a template's markup."""
         state = self._state
         return state.tokens[max(state.num_prompt_tokens, len(state.tokens) - _RECENT_TOKENS) :]

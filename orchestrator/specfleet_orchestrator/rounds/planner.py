@@ -21,20 +21,22 @@ _MAX_RESPELL_BYTES = 256
 
 @dataclass(frozen=True)
 class Jump:
+    """Tokens that the grammar forces."""
+
     tokens: list[int]
     skip: Skip | None = None  # why there are none, though text is forced
 
 
 @dataclass(frozen=True)
 class JumpPlanner:
-    """States never change, so planning leaves the grammar as it was."""
+    """Finds forced tokens. Grammar states never change, so planning commits nothing."""
 
     tokenizer: LLTokenizer
     detokenize: Callable[[int], bytes]
     max_jump_tokens: int
 
     def plan(self, state: GrammarState, before: Sequence[int], room: int) -> Jump:
-        """The tokens that masked decoding would give after `before`, while it has no choice."""
+        """Gives the tokens that masked decoding would after `before`, while it has no choice."""
         tokens: list[int] = []
         deadline = time.monotonic() + _MAX_PLAN_S
         while (token := state.forced) is not None:
@@ -52,19 +54,19 @@ class JumpPlanner:
     def respell(
         self, state: GrammarState, before: Sequence[int], token: int, room: int
     ) -> list[int]:
-        """Tokens to take the place of `token`, if it splits otherwise with the text that it forces.
+        """Gives tokens to replace `token`, if it splits otherwise with the text that it forces.
 
-        They spell more than it did. `state` is the one before `token`.
+        They hold more text than it did. `state` is the one before `token`.
         """
-        own = self.detokenize(token)
-        if not own or state.forced is not None or self.tokenizer.is_special_token(token):
+        text = self.detokenize(token)
+        if not text or state.forced is not None or self.tokenizer.is_special_token(token):
             return []
         if not (forced := state.after(token).forced_bytes()[:_MAX_RESPELL_BYTES]):
             return []
-        tokens, _ = self.tokenizer.tokenize_partial(own + forced, list(before[-_WINDOW_TOKENS:]))
+        tokens, _ = self.tokenizer.tokenize_partial(text + forced, list(before[-_WINDOW_TOKENS:]))
         tokens = self._whole_characters(before, tokens[: min(room, self.max_jump_tokens)])
         spelt = b"".join(map(self.detokenize, tokens))
-        if len(spelt) <= len(own) or tokens[0] == token or not (own + forced).startswith(spelt):
+        if len(spelt) <= len(text) or tokens[0] == token or not (text + forced).startswith(spelt):
             return []
         fits = max(tokens) < state.spec.vocab_size and state.after_all(tokens).mask
         return tokens if fits else []

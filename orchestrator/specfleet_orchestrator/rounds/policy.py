@@ -56,7 +56,7 @@ class Policy(ABC):
         return True
 
     def deadline_s(self, drafter: RemoteWorker, target: RemoteWorker) -> float:
-        """How long to wait for a tree, prefill aside."""
+        """Says how long to wait for a tree, prefill aside."""
         return self._settings.draft_timeout_s
 
     def drafts_ahead(self, drafter: RemoteWorker, target: RemoteWorker) -> bool:
@@ -75,7 +75,7 @@ class Policy(ABC):
 
 
 class MeasuredPolicy(Policy):
-    """The default. It goes by what passes and hops cost now."""
+    """The default policy, which goes by what passes and hops cost now."""
 
     prefills_drafter_early = True
 
@@ -100,7 +100,8 @@ class MeasuredPolicy(Policy):
     def drafter_pays(
         self, drafter: RemoteWorker, target: RemoteWorker, hit_rate: float, prefill_s: float
     ) -> bool:
-        state, target_load = self._state, target.as_load()
+        state = self._state
+        target_load = target.as_load()
         # Its prefill would run beside the target's passes, and slow those of other requests.
         if not state.stats.target_passes and target.load > 1 and drafter.competes_with(target):
             return False

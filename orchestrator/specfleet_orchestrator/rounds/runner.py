@@ -28,6 +28,8 @@ T = TypeVar("T")
 
 
 class RoundRunner:
+    """Runs one request's rounds. Start at `run_one`."""
+
     def __init__(
         self, fleet: FleetView, admission: Admission, run: Run, trace: RequestTrace
     ) -> None:
@@ -44,7 +46,7 @@ class RoundRunner:
         self._number = 0
 
     async def run_one(self, interrupt: Interrupt) -> None:
-        """Only waiting can be interrupted, so the state is never left half changed."""
+        """Runs a round. Only its waits can be interrupted, so no state is left half changed."""
         interrupt.check()
         if self._jumps is not None and await self._compute(self._jumps.jump):
             return
@@ -116,7 +118,8 @@ class RoundRunner:
             return verdict
 
     def _commit(self, tree: TokenTree, verdict: Verified) -> None:
-        state, num_before = self._state, len(self._state.tokens)
+        state = self._state
+        num_before = len(self._state.tokens)
         if not state.stats.target_passes:
             state.stats.cached_tokens = min(verdict.cached_tokens, state.num_prompt_tokens)
         state.stats.target_passes += 1
@@ -140,7 +143,7 @@ class RoundRunner:
         draft_s: float,
         verify_s: float,
     ) -> None:
-        """For a round that read no prompt."""
+        """Records the times of a round that had no prefill."""
         num_tokens, num_rows = num_pending + len(verdict.path) + 1, num_pending + len(tree) + 1
         self._policy.budget.record(target.as_load(), num_tokens, num_rows, draft_s)
         stats = self._state.stats
@@ -150,7 +153,7 @@ class RoundRunner:
         stats.pass_ms = round(stats.pass_ms + 1e3 * verdict.busy_s, 2)
 
     async def _compute(self, work: Callable[[], T], *, slow: bool = False) -> T:
-        """One step of a grammar can take a second, which other requests must not wait for."""
+        """Runs `work`, in a thread if it may be slow: one step of a grammar can take a second."""
         return await asyncio.to_thread(work) if slow or self._jumps else work()
 
 

@@ -1,4 +1,4 @@
-"""Gets one request its verdicts, from whichever target is alive and well."""
+"""The verify step of a round."""
 
 import time
 from functools import partial
@@ -19,6 +19,8 @@ _SPEED_CHECK_S = 1.0
 
 
 class VerifyStep:
+    """Gets one request its verdicts, from whichever target is alive and well."""
+
     def __init__(self, fleet: FleetView, run: Run, policy: Policy) -> None:
         self._fleet = fleet
         self._run = run
@@ -36,7 +38,7 @@ class VerifyStep:
         return max(0, len(self._run.state.tokens) - 1 - self._num_with_kv)
 
     def target(self) -> RemoteWorker | None:
-        """The one in use, unless it has left or has become much slower than another."""
+        """Gives the target in use, unless it has left or has become much slower than another."""
         if self._route and time.monotonic() - self._checked_at > _SPEED_CHECK_S:
             self._checked_at = time.monotonic()
             target = self._route.worker
@@ -71,7 +73,7 @@ class VerifyStep:
         return worker
 
     async def verify(self, draft: Draft, number: int, traceparent: str) -> Verified | None:
-        """None if the target left or lost the context. The next round then starts afresh."""
+        """Gets a verdict. None if the target left or lost the context, and the round is lost."""
         route = self._route
         assert route
         worker, tree = route.worker, draft.tree

@@ -21,9 +21,10 @@ class PendingJob:
     _waiter: asyncio.Future[None] | None = None
 
     async def wait(self, timeout_s: float) -> None:
-        """Until the reply comes. `asyncio.wait` would take a turn of the event loop more."""
+        """Waits for the reply. `asyncio.wait` would take a turn of the event loop more."""
         loop = asyncio.get_running_loop()
-        self._waiter, timer = loop.create_future(), loop.call_later(timeout_s, self.wake)
+        self._waiter = loop.create_future()
+        timer = loop.call_later(timeout_s, self.wake)
         try:
             await self._waiter
         finally:
@@ -35,14 +36,17 @@ class PendingJob:
 
 
 class Exchange:
+    """The orchestrator's mail: jobs out to workers' inboxes, and replies in from its own."""
+
     def __init__(self, streams: Streams, owner: str) -> None:
-        self.streams, self.owner = streams, owner
+        self.streams = streams
+        self.owner = owner
         self._outbox: defaultdict[str, list[Header]] = defaultdict(list)
         self._posted = asyncio.Event()
         self._awaited: dict[tuple[str, str], PendingJob] = {}
 
     def ask(self, worker: str, job: Job) -> PendingJob:
-        """Replies to this request's earlier jobs on that worker are dropped from here on."""
+        """Posts a job. Replies to this request's earlier jobs on that worker are now dropped."""
         pending = self._awaited.get((worker, job.request))
         if not (pending and pending.round == job.round):
             pending = self._awaited[worker, job.request] = PendingJob(job.round)
@@ -60,7 +64,7 @@ class Exchange:
             await self.flush()
 
     async def flush(self) -> None:
-        """All that was posted in one turn of the event loop goes out as one entry a worker."""
+        """Sends all that was posted in one turn of the event loop, as one entry a worker."""
         self._posted.clear()
         while self._outbox:
             worker = next(iter(self._outbox))

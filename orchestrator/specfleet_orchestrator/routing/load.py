@@ -6,10 +6,12 @@ from specfleet_common.drafting.costs import CostCurve
 
 
 class Average:
-    """Of recent values. What is believed beforehand counts as `weight` of them."""
+    """A moving average. What is believed beforehand counts as `weight` values."""
 
     def __init__(self, prior: float, weight: float, decay: float) -> None:
-        self._sum, self._weight, self._decay = prior * weight, weight, decay
+        self._sum = prior * weight
+        self._weight = weight
+        self._decay = decay
 
     @property
     def value(self) -> float:
@@ -29,7 +31,7 @@ class Load:
     hop_s: float  # to it and back
 
     def pass_s(self, num_nodes: int = 0, num_extra_rows: int = 0) -> float:
-        """Its requests all face the same prices, so they are taken to choose alike."""
+        """Estimates a pass. Its requests all face the same prices, so are taken to choose alike."""
         return self.costs(self.num_requests * (1 + num_nodes) + num_extra_rows)
 
     @property

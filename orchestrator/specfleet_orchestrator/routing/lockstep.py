@@ -23,7 +23,7 @@ class Lockstep:
         self._timer: asyncio.TimerHandle | None = None
 
     def join(self, request: str) -> None:
-        """Called with each of the target's replies."""
+        """Notes one of the target's replies. The next pass will wait for that request."""
         self._awaited.add(request)
         self._some_answered |= request in self._unanswered
         self._unanswered.discard(request)
@@ -35,7 +35,7 @@ class Lockstep:
             self._open()
 
     async def arrive(self, request: str, pass_s: float = 0.0) -> None:
-        """The hold outlasts a pass, or two groups that have come apart would never meet."""
+        """Waits for the others. The hold outlasts a pass, or two groups would never meet."""
         if self._some_answered and self._unanswered:
             await asyncio.sleep(0)  # for the others whose replies came with its own
         if request not in self._awaited:
@@ -58,6 +58,8 @@ class Lockstep:
         if self._timer:
             self._timer.cancel()
         self._gate.set()
-        self._gate, self._timer = asyncio.Event(), None
+        self._gate = asyncio.Event()
+        self._timer = None
         self._awaited, self._arrived = self._arrived, set()
-        self._unanswered, self._some_answered = set(self._awaited), False
+        self._unanswered = set(self._awaited)
+        self._some_answered = False

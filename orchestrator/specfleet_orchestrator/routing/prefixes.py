@@ -8,6 +8,8 @@ _MAX_BLOCKS = 4096
 
 
 class Prefixes:
+    """The hashed blocks of the prompts that one worker was last sent."""
+
     def __init__(self, num_tokens: int) -> None:
         self._capacity = min(num_tokens // _BLOCK, _MAX_BLOCKS)
         self._blocks: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -29,7 +31,7 @@ class Prefixes:
 
 
 def _chain(tokens: list[int], salt: str) -> Iterator[int]:
-    """A collision only sends a request to a worker that has to read its prompt."""
+    """Hashes each block with all before it. A collision only costs a prefill."""
     block = hash(salt)
     for end in range(_BLOCK, len(tokens) + 1, _BLOCK):
         block = hash((block, *tokens[end - _BLOCK : end]))

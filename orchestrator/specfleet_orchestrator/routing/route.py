@@ -61,10 +61,11 @@ class Route:
             "bulk": self._run.entry.lane is Lane.BULK,
         }
         self.job = self._exchange.ask(self.worker.member.name, make_job(**context))
-        self._num_sent_before, self.num_sent = base, len(state.tokens)
+        self._num_sent_before = base
+        self.num_sent = len(state.tokens)
 
     async def answer(self, timeout_s: float) -> Reply | None:
-        """The last job's reply; None if the time is up or the worker has left."""
+        """Waits for the last job's reply. None if the time is up or the worker has left."""
         if self.job is None:
             return None
         clock = asyncio.get_running_loop().time
@@ -76,7 +77,7 @@ class Route:
         return reply
 
     def collect(self) -> Reply | None:
-        """The last job's reply, if it has come."""
+        """Gives the last job's reply, if it has come."""
         if isinstance(reply := self.job.reply if self.job else None, Miss):
             self.num_sent = self._num_sent_before = 0
         return reply

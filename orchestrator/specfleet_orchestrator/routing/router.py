@@ -12,6 +12,8 @@ log = structlog.get_logger()
 
 
 class Router:
+    """The live workers that fit the served model."""
+
     def __init__(self, model: ModelIdentity) -> None:
         self._model = model
         self._workers: dict[str, RemoteWorker] = {}

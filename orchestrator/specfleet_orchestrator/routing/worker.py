@@ -15,8 +15,11 @@ _MAX_REST_S = 10.0
 
 
 class RemoteWorker:
+    """A worker's latest record, and what we have learned of its load, distance and guesses."""
+
     def __init__(self, member: Member) -> None:
-        self.member, self.alive = member, True
+        self.member = member
+        self.alive = True
         self.requests: set[str] = set()  # those of this orchestrator
         self.others = 0  # those of other orchestrators, as of its last heartbeat
         self.lockstep = Lockstep()
@@ -52,7 +55,7 @@ class RemoteWorker:
         self.hop_s = max(1e-5, self.hop_s * (1.1 if seconds > self.hop_s else 1 / 1.1))
 
     def rest(self, waited_s: float, late: PendingJob) -> None:
-        """So that a frozen drafter does not hold up one request after another."""
+        """Gives a late drafter no jobs for a while, or it would hold up request after request."""
         self._rests_until = time.monotonic() + min(_MAX_REST_S, waited_s / _LATE_SHARE)
         self._late = late
 

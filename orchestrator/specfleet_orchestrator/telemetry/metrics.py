@@ -13,7 +13,7 @@ MAX_DEPTH = 16
 
 
 class Metrics:
-    """Labels are looked up once, here, because that costs more than counting does."""
+    """The orchestrator's metrics. Labels are looked up once, as that costs more than counting."""
 
     def __init__(self, registry: CollectorRegistry) -> None:
         def counter(name: str, text: str, *labels: str) -> Counter:
@@ -41,7 +41,8 @@ class Metrics:
         self.steps = {name: step.labels(name) for name in STEPS}
         self.rounds = counter("rounds", "Rounds committed.")
         prompt = counter("prompt_tokens", "Prompt tokens of ended requests.", "source")
-        self.cached, self.computed = prompt.labels("cached"), prompt.labels("computed")
+        self.cached = prompt.labels("cached")
+        self.computed = prompt.labels("computed")
         tokens = counter("tokens", "Output tokens.", "source")
         self.tokens = [tokens.labels(source) for source in ("drafted", "forced", "bonus")]
         offered = counter("draft_offered", "Rounds that reached a guess at a depth.", "depth")
@@ -50,7 +51,7 @@ class Metrics:
         self._accepted = [accepted.labels(depth + 1) for depth in range(MAX_DEPTH)]
 
     def count_round(self, tree: TokenTree, path: list[int]) -> tuple[int, int]:
-        """Returns how many guesses were offered along the path, and how many were accepted."""
+        """Counts a round, and returns how many guesses were offered on its path, and accepted."""
         self.rounds.inc()
         depths = [min(d, MAX_DEPTH - 1) for d, node in enumerate(path) if not tree.forced[node]]
         for depth in depths:
@@ -61,7 +62,7 @@ class Metrics:
         return len(depths) + has_refused, len(depths)
 
     def totals(self) -> list[float]:
-        """Tokens, rounds, and then for each depth the guesses offered and accepted."""
+        """Gives tokens, rounds, and then for each depth the guesses offered and accepted."""
         by_depth = chain(*zip(self._offered, self._accepted, strict=True))
         return [sum(map(_value, self.tokens)), _value(self.rounds), *map(_value, by_depth)]
 

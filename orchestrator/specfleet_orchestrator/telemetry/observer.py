@@ -33,12 +33,17 @@ _MAX_LISTED = 100
 
 
 class OrchestratorObserver:
+    """Keeps the metrics and the live view current, and gives each request its trace."""
+
     def __init__(
         self, name: str, model: str, settings: Settings, streams: Streams, tracer: Tracer
     ) -> None:
         self.monitor = Monitor(settings, "orchestrator")
-        self._name, self._model, self._settings = name, model, settings
-        self._streams, self._tracer = streams, tracer
+        self._name = name
+        self._model = model
+        self._settings = settings
+        self._streams = streams
+        self._tracer = tracer
         self._metrics = Metrics(self.monitor.registry)
         self._metrics.running.set_function(lambda: sum(self._count_running().values()))
         self._traces: set[RequestTrace] = set()

@@ -16,12 +16,18 @@ from specfleet_orchestrator.telemetry.spans import RequestSpans
 
 
 class RequestTrace:
+    """What a request reports its steps to. It feeds the spans, the metrics and the live view."""
+
     def __init__(
         self, live: LiveRequest, request: Request | None, spans: RequestSpans, metrics: Metrics
     ) -> None:
         self.live = live
-        self.span, self.trace_id, self.traceparent = spans.root, spans.trace_id, spans.traceparent
-        self._request, self._spans, self._metrics = request, spans, metrics
+        self.span = spans.root
+        self.trace_id = spans.trace_id
+        self.traceparent = spans.traceparent
+        self._request = request
+        self._spans = spans
+        self._metrics = metrics
         self._state: RequestState | None = None
         self._counted = (0, 0, 0)  # drafted, forced and bonus tokens
         self._sent_at = 0.0  # of the latest tokens
@@ -29,10 +35,12 @@ class RequestTrace:
         self._active_ns = 0
 
     def started(self, state: RequestState) -> None:
-        """The wait is over. Tokens that `state` holds by now are an earlier owner's."""
-        self._state, self._counted = state, _by_source(state)
+        """Notes that the wait is over. Tokens that `state` holds by now are an earlier owner's."""
+        self._state = state
+        self._counted = _by_source(state)
         self.live.is_running = True
-        self.live.prompt_tokens, self.live.tokens = state.num_prompt_tokens, state.num_output_tokens
+        self.live.prompt_tokens = state.num_prompt_tokens
+        self.live.tokens = state.num_output_tokens
         if state.num_output_tokens:
             self._sent_at = time.time()
         else:
@@ -42,7 +50,7 @@ class RequestTrace:
 
     @contextmanager
     def step(self, name: str, round_number: int = 0) -> Iterator[tuple[Span, str]]:
-        """Yields the step's span, which may not be recording, and the traceparent for its job."""
+        """Times a step. Yields its span, which may not be recording, and its job's traceparent."""
         span, traceparent = self._spans.begin_step(name, round_number)
         if name == "commit":
             self._commit_span = span
@@ -62,7 +70,7 @@ class RequestTrace:
                 self._spans.sum_step(name, round_number, started_ns, ended_ns)
 
     def committed(self, tree: TokenTree, path: list[int]) -> None:
-        """To be called within the `commit` step."""
+        """Counts a round's accepted path. Call it within the `commit` step."""
         num_offered, num_accepted = self._metrics.count_round(tree, path)
         self.live.rounds += 1
         self.live.offered += num_offered
@@ -79,11 +87,13 @@ class RequestTrace:
                 self._spans.sum_counts(counts)
 
     def sent(self) -> None:
-        """New tokens are in the result stream."""
+        """Notes that new tokens are in the result stream."""
         if not self._state or not (num_new := self._state.num_output_tokens - self.live.tokens):
             return
         self._active_ns = time.time_ns()
-        metrics, now, counts = self._metrics, self._active_ns / 1e9, _by_source(self._state)
+        metrics = self._metrics
+        now = self._active_ns / 1e9
+        counts = _by_source(self._state)
         for counter, count, before in zip(metrics.tokens, counts, self._counted, strict=True):
             if count > before:
                 counter.inc(count - before)
@@ -93,11 +103,12 @@ class RequestTrace:
         else:
             metrics.first_token.observe(now - self.live.sent_at)
             self.span.add_event("first token", timestamp=self._active_ns)
-        self._counted, self._sent_at = counts, now
+        self._counted = counts
+        self._sent_at = now
         self.live.tokens = self._state.num_output_tokens
 
     def ended(self, last: LastEvent) -> None:
-        """We wrote the last event. Without this call, the request's span is its next owner's."""
+        """Notes that we wrote the last event. If not, the request's span is its next owner's."""
         self.sent()
         metrics = self._metrics
         metrics.requests.labels(outcome_of(last)).inc()

@@ -33,6 +33,8 @@ _MIN_STRETCH = 32
 
 
 class _IdsOf(IdGenerator):
+    """A generator of ids that follow from a request's entry, and are the same for every owner."""
+
     def __init__(self, identity: str) -> None:
         self._digest = hashlib.sha256(identity.encode()).digest()
 
@@ -55,10 +57,14 @@ class _Stretch:
 
 
 class RequestSpans:
+    """A request's root span, and those of its steps."""
+
     def __init__(
         self, tracer: Tracer, settings: Settings, identity: str, caller: str | None, sent_ns: int
     ) -> None:
-        self._tracer, self._settings, self._sent_ns = tracer, settings, sent_ns
+        self._tracer = tracer
+        self._settings = settings
+        self._sent_ns = sent_ns
         ids, fixed = _IdsOf(identity), copy.copy(tracer)
         fixed.id_generator = ids  # type: ignore[attr-defined]
         self.root = fixed.start_span(
@@ -75,7 +81,7 @@ class RequestSpans:
         self._tracer.start_span("queue", self._parent, start_time=self._sent_ns).end(until_ns)
 
     def begin_step(self, name: str, number: int) -> tuple[Span, str]:
-        """The step's span, and a traceparent that tells workers whether to make theirs."""
+        """Gives a step's span, and a traceparent that tells workers whether to make theirs."""
         if not self.is_recording:
             return trace.INVALID_SPAN, self.traceparent
         if number > self._settings.trace_rounds:
@@ -84,12 +90,13 @@ class RequestSpans:
         return self._tracer.start_span(name, self._parent, attributes=attributes), self.traceparent
 
     def sum_step(self, name: str, number: int, started_ns: int, ended_ns: int) -> None:
-        """For a step with no span. The number of spans grows with the logarithm of the rounds."""
+        """Adds a step that has no span to a stretch. Stretches grow, so there are few of them."""
         stretch = self._stretch
         if not stretch or number - stretch.first >= max(_MIN_STRETCH, stretch.first // 4):
             self.end_stretch()
             stretch = self._stretch = _Stretch(number, started_ns)
-        stretch.last, stretch.ended_ns = max(number, stretch.last), ended_ns
+        stretch.last = max(number, stretch.last)
+        stretch.ended_ns = ended_ns
         stretch.step_ns[name] += ended_ns - started_ns
         stretch.slowest = max(stretch.slowest, (ended_ns - started_ns, started_ns, number, name))
 
@@ -160,7 +167,7 @@ def _served(state: RequestState) -> Attributes:
 
 
 def _content(request: Request, last: LastEvent) -> Attributes:
-    """In the shape that the GenAI conventions give messages."""
+    """Writes the prompt and answer in the shape that the GenAI conventions give messages."""
 
     def message(role: str, text: str) -> dict[str, object]:
         return {"role": role, "parts": [{"type": "text", "content": text}]}

@@ -62,13 +62,14 @@ class Endpoint(ABC, Generic[B]):
 
     @classmethod
     def passed_fields(cls) -> set[str]:
-        """The fields of our request that a body may hold as they are."""
+        """Names the fields of our request that a body may hold as they are."""
         absent = {*_NOT_OVER_HTTP, *cls.absent_fields, *cls.body_type.model_fields}
         return Request.model_fields.keys() - absent
 
     def _sort_fields(self, data: Json) -> tuple[Json, Json]:
         """Splits a body into the fields to translate and those to pass on."""
-        translated, passed = self.body_type.model_fields, self.passed_fields()
+        translated = self.body_type.model_fields
+        passed = self.passed_fields()
         theirs, shared = {}, {}
         for name, value in data.items():
             if value is None or name in HARMLESS:

@@ -41,12 +41,16 @@ _ECHOED = ("annotations", "parsed", "cache_control", "provider_specific_fields")
 
 
 class StreamOptions(Strict):
+    """What a stream holds besides its choices."""
+
     include_usage: bool = False
     include_obfuscation: bool = False  # padding, which clients drop
     continuous_usage_stats: bool = False  # vLLM's; the usage comes once, at the end
 
 
 class StructuredOutputs(Strict):
+    """vLLM's way to give a constraint."""
+
     body: JsonValue = Field(None, alias="json")
     json_object: bool = False
     regex: str | None = None
@@ -93,6 +97,8 @@ def _join_parts(content: object) -> object:
 
 
 class Message(Strict):
+    """A chat message, as OpenAI's clients write it."""
+
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Annotated[
         str | None, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, str]])
@@ -127,6 +133,8 @@ class Message(Strict):
 
 
 class Body(Strict):
+    """The fields that chat and text completions share."""
+
     n: int = Field(1, ge=1, le=MAX_CHOICES)
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
@@ -134,12 +142,16 @@ class Body(Strict):
 
 
 class ChatBody(Body):
+    """The body of a chat completion."""
+
     messages: list[Message] = Field(min_length=1, fail_fast=True)
     max_completion_tokens: int | None = Field(None, ge=1)
     reasoning_effort: str | None = None
 
 
 class CompletionBody(Body):
+    """The body of a text completion."""
+
     prompt: Annotated[
         list[str | list[int]],
         BeforeValidator(

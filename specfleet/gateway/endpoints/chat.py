@@ -6,7 +6,7 @@ from specfleet_common.protocol.events import Generated, Json
 
 
 class ChatEndpoint(Endpoint[ChatBody]):
-    """Messages in, and an assistant's message or its deltas out."""
+    """The chat dialect: messages in, and an assistant's message or its deltas out."""
 
     path = "/v1/chat/completions"
     body_type = ChatBody

@@ -10,7 +10,7 @@ _DEFAULT_MAX_TOKENS = 16
 
 
 class CompletionsEndpoint(Endpoint[CompletionBody]):
-    """Raw prompts in, as text or token ids, and text out."""
+    """The text dialect: raw prompts in, as text or token ids, and text out."""
 
     path = "/v1/completions"
     body_type = CompletionBody
