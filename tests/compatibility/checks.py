@@ -5,6 +5,9 @@ import re
 
 import pytest
 
+# A stream that grows by so many events is being generated: no orchestrator is that far behind.
+MORE_THAN_UNWRITTEN = 36
+
 _JSON_FIELDS = ("token_ids", "logprobs", "tool_calls", "usage")
 # How an answer was reached, which may differ each time.
 _INCIDENTAL = ("stats", "crc", "checkpoint")

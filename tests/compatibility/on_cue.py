@@ -11,6 +11,14 @@ import sys
 from importlib import import_module
 
 _PACKAGES = ("common", "orchestrator", "workers")  # as the first release named them
+_TOKENIZER = ["transformers.models.auto.tokenization_auto", "llguidance"]
+_MODEL = [*_TOKENIZER, "transformers.models.llama.modeling_llama"]
+_SLOW_IMPORTS = {
+    "gateway": ["fastapi", "uvicorn"],
+    "orchestrator": _TOKENIZER,
+    "draft": _MODEL,
+    "target": _MODEL,
+}
 
 
 def print_our_files():
@@ -20,8 +28,10 @@ def print_our_files():
 
 
 if __name__ == "__main__":
-    if sys.argv[1] in ("draft", "target"):
-        import_module("transformers.models.llama.modeling_llama")
+    if sys.argv[1] == "orchestrator":
+        sys.modules["torch"] = None  # as it would itself, or transformers imports that
+    for name in ("specfleet.cli", *_SLOW_IMPORTS[sys.argv[1]]):
+        import_module(name)
     print("imported", flush=True)
     if input() == "later":
         import_module("specfleet_workers.service").NUMERICS += 1

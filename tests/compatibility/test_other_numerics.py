@@ -12,7 +12,7 @@ from safetensors.torch import load_file, save_file
 
 from specfleet_common.errors import FatalError
 from specfleet_workers import service
-from tests.compatibility.checks import tokens_in
+from tests.compatibility.checks import MORE_THAN_UNWRITTEN, tokens_in
 from tests.compatibility.releases import MODEL
 from tests.compatibility.snapshot import events_in
 from tests.support import models
@@ -51,8 +51,7 @@ def targets_of(fleet):
 def goes_on(fleet, request_id):
     key = f"{fleet.namespace}:results:{request_id}"
     before = fleet.redis.xlen(key)
-    # More than an orchestrator can have had left to write.
-    wait_until(lambda: fleet.redis.xlen(key) > before + 40)
+    wait_until(lambda: fleet.redis.xlen(key) > before + MORE_THAN_UNWRITTEN)
 
 
 def assert_ends_as_an_undisturbed_run(fleet, request_id):

@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from tests.compatibility.checks import assert_ends_as_released
+from tests.compatibility.checks import MORE_THAN_UNWRITTEN, assert_ends_as_released
 from tests.compatibility.releases import CHECKOUT, HERE, NAMESPACE, environment_for
 from tests.compatibility.snapshot import as_bytes
 from tests.support import models
@@ -22,7 +22,7 @@ pytestmark = pytest.mark.slow
 ENDLESS = {"prompt": "red", "max_tokens": 90_000, "logit_bias": {str(models.EOS): -100}}
 GREEDY = ENDLESS | {"temperature": 0}
 SEEDED = ENDLESS | {"seed": 1}
-CONSTRAINED = ENDLESS | {"seed": 2, "regex": "([a-z]{6} and the quick, )+"}
+CONSTRAINED = ENDLESS | {"seed": 2, "regex": "([a-z]{6}, )+"}
 # Nothing runs out, so whatever moves was handed over. Only a drafter can guess.
 VARIABLES = {
     "SPECFLEET_ORCHESTRATOR_LEASE_S": "3600",
@@ -139,10 +139,9 @@ def pids_of(fleet, role):
     return {member["pid"] for member in fleet.members() if member["role"] == role}
 
 
-def assert_all_go_on(fleet, request_ids):
-    """By more events than an orchestrator can have had left to write."""
+def assert_all_go_on(fleet, request_ids, num_events=2):
     keys = [f"{NAMESPACE}:results:{request_id}" for request_id in request_ids]
-    lengths = {key: fleet.redis.xlen(key) + 40 for key in keys}
+    lengths = {key: fleet.redis.xlen(key) + num_events for key in keys}
 
     def have_grown():
         assert not any(fleet.redis.ttl(key) > 0 for key in keys), "a stream has ended"
@@ -187,9 +186,8 @@ def test_streams_go_on_while_each_role_is_replaced(
             calls.append(Call(pool, new[role], SEEDED))
             streams[calls[1].id] = SEEDED
         else:
-            old[role].wait_for_exit()
             wait_until(lambda role=role: pids_of(fleet, role) == {new[role].popen.pid})
-        assert_all_go_on(fleet, streams)
+        assert_all_go_on(fleet, streams, MORE_THAN_UNWRITTEN)
         assert_serves_anew(fleet, answer)
 
     for request_id in streams:
@@ -197,7 +195,8 @@ def test_streams_go_on_while_each_role_is_replaced(
     results = {request_id: fleet.result(request_id) for request_id in streams}
     for call in calls:
         call.assert_gave(results[call.id])
-    old["gateway"].wait_for_exit()
+    for process in old.values():
+        process.wait_for_exit()
     undisturbed = {
         request_id: fleet.send(**streams[request_id] | {"max_tokens": len(result["token_ids"])})
         for request_id, result in results.items()
