@@ -13,13 +13,16 @@ ON_GPU := --target-device cuda --draft-device cuda --target-kv-cache-gb 2 --draf
 CHAT ?= chat
 JSON ?= json
 
-.PHONY: run test test-gpu install lint bench bench-gpu chaos soak clean
+.PHONY: run test test-slow test-gpu install lint bench bench-gpu chaos soak clean
 
 run: install
 	$(BIN)/specfleet generate --temperature 0 --max-tokens 256 $(ARGS) -- "$$PROMPT"
 
 test: install .venv/.triton
-	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist loadfile -m 'not gpu' $(ARGS)
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist loadfile -m 'not gpu and not slow' $(ARGS)
+
+test-slow: install .venv/.triton
+	CUDA_VISIBLE_DEVICES= $(BIN)/python -m pytest -n 2 --dist loadfile -m 'slow and not gpu' $(ARGS)
 
 test-gpu: install
 	$(NEED_GPU)

@@ -24,10 +24,12 @@ def main(
     num_faults: Annotated[int, typer.Option("--faults", min=0)] = 112,
     seed: Annotated[int, typer.Option(help="Fixes the requests and the faults' order.")] = 0,
     fence: Annotated[bool, typer.Option(help="Without it, the run should fail.")] = True,
+    tree_rows: Annotated[int | None, typer.Option(help="Take the fixed policy; try 48.")] = None,
 ) -> None:
     rng = random.Random(seed)
     bodies = [workload.request(rng, max_tokens=60) for _ in range(requests)]
-    with staged({"orchestrator": 2, "target": 2, "draft": 1}, _QUICK, fence=fence) as stage:
+    flags = _QUICK | {"target.tree_rows": tree_rows}
+    with staged({"orchestrator": 2, "target": 2, "draft": 1}, flags, fence=fence) as stage:
         calm = _serve(stage, "calm", [Call(f"calm-{n}", body) for n, body in enumerate(bodies)])
         print(f"The calm run gave {_describe_tokens(calm)}.", flush=True)
         plan, injected = faults.schedule(rng), Counter[str]()
@@ -92,6 +94,8 @@ def _serve(
 def _describe_tokens(audience: Audience) -> str:
     stats = [json.loads(call.last["stats"]) for call in audience.calls]
     drafted, forced = (sum(s[name] for s in stats) for name in ("accepted_tokens", "forced_tokens"))
+    if not (drafted and forced):
+        raise BrokenPromiseError("no guess was accepted or no token forced: send more requests")
     total = sum(len(call.shown) for call in audience.calls)
     return f"{total} tokens, of which {drafted} were drafted and {forced} forced"
 

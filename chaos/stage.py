@@ -28,9 +28,7 @@ from specfleet_common.protocol.member import Role
 
 KEYS = Keys("specfleet")
 PATIENCE_S = 120
-# A fixed budget, with room for trees while a dozen requests share a target.
-_TINY: dict[str, object] = {"target.tree_rows": 48}
-_TINY |= {
+_TINY: dict[str, object] = {
     f"{role}.{name}": value
     for role in ("target", "draft")
     for name, value in (("device", "cpu"), ("threads", 1), ("kv_cache_gb", 0.02))

@@ -17,7 +17,7 @@ from specfleet_common.telemetry.monitoring import SECONDS, Monitor
 from specfleet_common.telemetry.tracing import context_of, trace_id_of, traceparent_of
 
 
-class Observed:
+class GatewayObserver:
     """An ASGI app around another. Handlers find `request.state.traceparent` on every POST."""
 
     def __init__(self, app: ASGIApp, settings: Settings, tracer: Tracer) -> None:

@@ -13,7 +13,7 @@ from opentelemetry.trace import Tracer
 
 from specfleet.client.session import Session
 from specfleet.gateway.app import create_app
-from specfleet.gateway.observer import Observed
+from specfleet.gateway.observer import GatewayObserver
 from specfleet.gateway.relay import PATIENCE_S
 from specfleet_common.errors import FatalError
 from specfleet_common.redis.connection import connect
@@ -63,7 +63,7 @@ async def serve(settings: Settings, listener: socket.socket, tracer: Tracer) -> 
     server_log.propagate = False
     async with connect(settings) as streams, Session(streams, patience_s=PATIENCE_S) as session:
         closing = asyncio.Event()
-        app = Observed(create_app(session, settings.api_key, closing), settings, tracer)
+        app = GatewayObserver(create_app(session, settings.api_key, closing), settings, tracer)
         config = uvicorn.Config(
             app,
             lifespan="off",

@@ -25,8 +25,10 @@ def drafter(request):
 
 @pytest.fixture(scope="module")
 def fleet(request, redis_url, tiny, drafter):
-    flags = {"target.tree_rows": 256, "target.prefill_chunk": 16, "draft.prefill_chunk": 16}
-    with Fleet(redis_url, tiny, **flags) as fleet:
+    flags = {"target.prefill_chunk": 16, "draft.prefill_chunk": 16}
+    if redis_url == request.getfixturevalue("fake_redis"):  # so that both policies are run
+        flags["target.tree_rows"] = 256
+    with Fleet(redis_url, tiny, steady_costs=True, **flags) as fleet:
         yield fleet.start(drafter and request.getfixturevalue(drafter))
 
 

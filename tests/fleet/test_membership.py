@@ -45,7 +45,7 @@ def test_the_output_may_outgrow_the_drafters_context(any_redis, tmp_path, family
     model.config.max_position_embeddings = 64
     if family == "gpt2":
         model.transformer.wpe.weight.data = model.transformer.wpe.weight.data[:64].clone()
-    with Fleet(any_redis, target) as fleet:
+    with Fleet(any_redis, target, steady_costs=True) as fleet:
         fleet.start(draft=models.save(model, tmp_path / "draft"))
         result = fleet.generate(prompt_token_ids=prompt, temperature=0, ignore_eos=True)
     assert result["token_ids"] == models.stock_greedy(target, prompt, 68, eos_token_id=-1)
@@ -53,7 +53,7 @@ def test_the_output_may_outgrow_the_drafters_context(any_redis, tmp_path, family
 
 
 def test_many_of_each_role_share_the_work(redis_url, tiny, fair):
-    with Fleet(redis_url, tiny, **{"target.tree_rows": 256}) as fleet:
+    with Fleet(redis_url, tiny, steady_costs=True) as fleet:
         fleet.start(draft=fair)
         fleet.add_orchestrator()
         fleet.add_worker("target")
@@ -92,7 +92,7 @@ def test_requests_that_share_a_target_share_its_passes(any_redis, tiny, fair, mo
 
 def test_more_requests_than_the_cache_holds_all_finish(any_redis, tiny, fair):
     small = {f"{role}.kv_cache_gb": 100 * 512 / 1e9 for role in ("target", "draft")}
-    with Fleet(any_redis, tiny, **small) as fleet:
+    with Fleet(any_redis, tiny, steady_costs=True, **small) as fleet:
         fleet.start(draft=fair)
         prompts = [[n] * 20 for n in range(10, 16)]
         ids = [fleet.send(prompt_token_ids=p, temperature=0, max_tokens=30) for p in prompts]
@@ -114,7 +114,7 @@ def test_requests_and_cancels_wait_for_the_fleet(redis_url, tiny):
 
 def test_a_request_outlives_both_its_workers(any_redis, roomy):
     request = {"prompt": "red", "seed": 3, "ignore_eos": True}
-    with Fleet(any_redis, roomy) as fleet:
+    with Fleet(any_redis, roomy, steady_costs=True) as fleet:
         request_id = fleet.start(draft=roomy).send(**request)
 
         def goes_on():
@@ -132,7 +132,9 @@ def test_a_request_outlives_both_its_workers(any_redis, roomy):
 
 
 def test_a_frozen_drafter_costs_only_its_trees(any_redis, tiny):
-    with Fleet(any_redis, tiny, **NO_LOOKUP | {"orchestrator.draft_timeout_s": 0.2}) as fleet:
+    with Fleet(
+        any_redis, tiny, steady_costs=True, **NO_LOOKUP | {"orchestrator.draft_timeout_s": 0.2}
+    ) as fleet:
         with fleet.start(draft=tiny).drafter.frozen():
             result = fleet.generate(**GREEDY)
         assert result["token_ids"] == models.stock_greedy(tiny, PROMPT, 40)

@@ -10,7 +10,7 @@ from opentelemetry.trace import NoOpTracer
 from prometheus_client import CollectorRegistry
 from prometheus_client.parser import text_string_to_metric_families
 
-from specfleet.gateway.observer import Observed
+from specfleet.gateway.observer import GatewayObserver
 from specfleet_common.drafting.tree import ROOT, TokenTree
 from specfleet_common.errors import FatalError
 from specfleet_common.settings import load_settings
@@ -26,7 +26,8 @@ REPOSITORY = Path(__file__).parents[2]
 
 @pytest.fixture(scope="module")
 def fleet(any_redis, roomy):
-    with Fleet(any_redis, roomy, metrics_port=0, **{"orchestrator.max_running": 1}) as fleet:
+    flags = {"metrics_port": 0, "orchestrator.max_running": 1}
+    with Fleet(any_redis, roomy, steady_costs=True, **flags) as fleet:
         yield fleet.start(roomy)
 
 
@@ -102,7 +103,7 @@ def test_a_waiting_request_shows_in_the_metrics_and_in_top(fleet, any_redis):
 
 
 def test_the_dashboard_and_the_manual_name_only_real_metrics_and_the_manual_all(fleet):
-    gateway = Observed(None, load_settings({}), NoOpTracer()).monitor.registry
+    gateway = GatewayObserver(None, load_settings({}), NoOpTracer()).monitor.registry
     exposed = {family.name for family in gateway.collect()}
     for member in fleet.members():
         families = text_string_to_metric_families(get(member["metrics_url"]).text)
@@ -118,7 +119,9 @@ def test_the_dashboard_and_the_manual_name_only_real_metrics_and_the_manual_all(
 
 
 def test_every_member_is_healthy_and_ready(fleet):
-    for member in fleet.members():
+    members = fleet.members()
+    assert len(members) == 3
+    for member in members:
         assert member["metrics_url"].startswith("http://127.0.0.1:")
         codes = [get(member["metrics_url"], p).status_code for p in ("/health", "/ready", "/x")]
         assert codes == [200, 200, 404]

@@ -21,7 +21,8 @@ def scripted(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["scripted", "useless"])
 def fleet(request, redis_url, scripted):
-    with Fleet(redis_url, scripted) as fleet:
+    with Fleet(redis_url, scripted, steady_costs=True) as fleet:
+        fleet.has_good_drafter = request.param == "scripted"
         yield fleet.start(request.getfixturevalue(request.param))
 
 
@@ -52,7 +53,7 @@ def test_a_stop_string_ends_the_text_and_nothing_sent_is_taken_back(fleet, stop,
 def test_a_stop_string_early_in_an_accepted_run_ends_the_ids_there(fleet):
     result = say(fleet, BEFORE_WIDE, stop="歪", logprobs=True, top_logprobs=1)
     assert (result["text"], result["token_ids"]) == ("a ", TOKENIZER.encode("a 歪"))
-    assert result["stats"]["accepted_tokens"] <= len(result["token_ids"])
+    assert fleet.has_good_drafter <= result["stats"]["accepted_tokens"] <= len(result["token_ids"])
 
 
 def test_held_back_text_is_sent_when_the_length_runs_out(fleet):

@@ -14,7 +14,6 @@ ENDLESS = {"prompt": "red", "ignore_eos": True, "seed": 1}
 @pytest.fixture(scope="module")
 def fleet(redis_url, roomy, tiny):
     flags = {"target.served_model_name": "ours", "orchestrator.max_running": 2, "result_ttl_s": 500}
-    flags |= {"target.tree_rows": 8, "drain_s": 0}
     with Fleet(redis_url, roomy, **flags) as fleet:
         yield fleet.start(draft=tiny)
 

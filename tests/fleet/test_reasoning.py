@@ -29,7 +29,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["same", "useless"])
 def fleet(request, any_redis, folders):
-    with Fleet(any_redis, folders["same"], **{"target.tree_rows": 32}) as fleet:
+    with Fleet(any_redis, folders["same"], steady_costs=True) as fleet:
         yield fleet.start(folders[request.param])
 
 

@@ -16,7 +16,7 @@ from tests.support.fleet import Fleet, wait_until
 
 pytestmark = pytest.mark.usefixtures("real_redis")
 
-FLAGS = {"target.tree_rows": 8, "drain_s": 0}
+FLAGS = {"drain_s": 0}
 ENDLESS = {"prompt": "red", "ignore_eos": True, "seed": 1}
 
 

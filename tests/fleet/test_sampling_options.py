@@ -12,7 +12,7 @@ GREEDY = {"prompt_token_ids": PROMPT, "temperature": 0, "max_tokens": 30}
 
 @pytest.fixture(scope="module", params=["tiny", "fair", "useless"])
 def fleet(request, any_redis, tiny):
-    with Fleet(any_redis, tiny, **{"target.tree_rows": 32}) as fleet:
+    with Fleet(any_redis, tiny, steady_costs=True) as fleet:
         fleet.drafter_name = request.param
         yield fleet.start(request.getfixturevalue(request.param))
 
@@ -85,7 +85,7 @@ def test_padded_vocabularies_and_a_tokenizer_larger_than_the_model(
         return models.save(model, tmp_path / str(size))
 
     target, usable = resized(target_size), min(300, target_size)
-    with Fleet(any_redis, target) as fleet:
+    with Fleet(any_redis, target, steady_costs=True) as fleet:
         fleet.start(resized(draft_size))
         request = GREEDY | {"prompt_token_ids": [5, usable - 1], "repetition_penalty": 1.1}
         barred = list(range(usable, target_size)) or None

@@ -1,39 +1,16 @@
 """What makes the fleet faster leaves its answers alone."""
 
-import itertools
 import time
 
-import pytest
-
 from specfleet_orchestrator.rounds import drafting
-from specfleet_workers.cost_model import CostModel
 from tests.support import models
 from tests.support.fleet import Fleet, wait_until
 
 PROMPT = list(range(20, 29))
 
 
-@pytest.fixture
-def steady_costs(monkeypatch):
-    """A target's pass takes a second up to 8 rows, and a draft step a twentieth of that."""
-
-    scales = itertools.cycle([1.0, 0.05])  # a fleet starts its target first
-
-    def probe(engine):
-        scale = next(scales)
-        return CostModel({1: scale, 8: scale, 16: 2 * scale})
-
-    monkeypatch.setattr("specfleet_workers.service.probe_costs", probe)
-    monkeypatch.setattr(CostModel, "record", lambda *_, **__: None)
-    return {
-        "target.tree_rows": None,
-        "orchestrator.lookup": False,
-        "orchestrator.draft_ahead": "never",
-    }
-
-
 def test_measured_costs_change_no_answer(any_redis, tiny, fair):
-    with Fleet(any_redis, tiny, **{"target.tree_rows": None}) as fleet:
+    with Fleet(any_redis, tiny) as fleet:
         fleet.start(draft=fair)
         prompts = [[n] * 40 for n in range(10, 22)]
         ids = [fleet.send(prompt_token_ids=p, temperature=0, max_tokens=20) for p in prompts]
@@ -43,10 +20,12 @@ def test_measured_costs_change_no_answer(any_redis, tiny, fair):
 
 
 def test_a_useless_drafter_is_soon_left_alone_and_a_good_one_is_not(
-    any_redis, tiny, useless, steady_costs, monkeypatch
+    any_redis, tiny, useless, monkeypatch
 ):
     def num_passes(draft):
-        with Fleet(any_redis, tiny, **steady_costs | {"draft.kernel": "portable"}) as fleet:
+        flags = {"orchestrator.lookup": False, "orchestrator.draft_ahead": "never"}
+        flags["draft.kernel"] = "portable"
+        with Fleet(any_redis, tiny, steady_costs=True, **flags) as fleet:
             request = {"prompt_token_ids": PROMPT, "temperature": 0, "ignore_eos": True}
             return fleet.start(draft=draft).generate(**request)["stats"]["target_passes"]
 
@@ -60,7 +39,8 @@ def test_a_useless_drafter_is_soon_left_alone_and_a_good_one_is_not(
 def test_drafting_ahead_changes_no_answer(any_redis, tiny, fair, monkeypatch):
     found, reroot = [], drafting.reroot
     monkeypatch.setattr(drafting, "reroot", lambda *args: found.append(reroot(*args)) or found[-1])
-    with Fleet(any_redis, tiny, **{"orchestrator.draft_ahead": "always"}) as fleet:
+    flags = {"orchestrator.draft_ahead": "always"}
+    with Fleet(any_redis, tiny, steady_costs=True, **flags) as fleet:
         fleet.start(draft=fair)
         for extra in ({"temperature": 0}, {"seed": 5}, {"seed": 6, "regex": "([a-z]{3}: 1, ){9}"}):
             request = {"prompt_token_ids": PROMPT, "max_tokens": 40, "min_tokens": 40} | extra

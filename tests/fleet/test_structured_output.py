@@ -41,7 +41,7 @@ def folders(tmp_path_factory):
 
 @pytest.fixture(scope="module", params=["target", "useless", None])
 def fleet(request, any_redis, folders):
-    flags = {"target.tree_rows": 32, "orchestrator.max_jump_tokens": 16}
+    flags = {"steady_costs": True, "orchestrator.max_jump_tokens": 16}
     with Fleet(any_redis, folders["target"], **flags) as fleet:
         fleet.has_good_drafter = request.param == "target"
         yield fleet.start(folders[request.param])

@@ -12,7 +12,7 @@ from specfleet_orchestrator.routing.exchange import Exchange
 from tests.support.fleet import Fleet, scores, wait_until
 from tests.support.grammars import as_format
 
-FLAGS = {"orchestrator.lease_s": 0.4, "target.tree_rows": 8, "drain_s": 0}
+FLAGS = {"orchestrator.lease_s": 0.4, "drain_s": 0}
 ENDLESS = {"prompt": "red", "ignore_eos": True, "seed": 1}
 WORD = {"type": "string", "pattern": "^[a-z]{8}$"}
 NAMES = ["the quick", "brown fox", "lazy dog"]

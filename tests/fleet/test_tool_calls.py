@@ -23,7 +23,7 @@ def fleet(any_redis, tmp_path_factory, form):
     tokenizer = tokenizer_for(form)
     model = models.random_model(vocab_size=len(tokenizer), max_position_embeddings=1024)
     folder = models.save(model, tmp_path_factory.mktemp("tools"), tokenizer)
-    with Fleet(any_redis, folder, **{"target.tree_rows": 32}) as fleet:
+    with Fleet(any_redis, folder, steady_costs=True) as fleet:
         yield fleet.start(folder)
 
 

@@ -20,7 +20,7 @@ ENDLESS = {"prompt": "red green", "ignore_eos": True, "temperature": 0}
 
 @pytest.fixture(scope="module")
 def fleet(any_redis, roomy):
-    with Fleet(any_redis, roomy, trace_rounds=6) as fleet:
+    with Fleet(any_redis, roomy, steady_costs=True, trace_rounds=6) as fleet:
         yield fleet.start(roomy)
 
 
@@ -133,7 +133,12 @@ def test_a_collector_gets_one_tree_though_a_target_and_an_orchestrator_were_kill
     real_redis, roomy, monkeypatch
 ):
     collector = Collector()
-    flags = {"member_ttl_s": 3, "orchestrator.lease_s": 3, "trace_rounds": 10**6}
+    flags = {
+        "steady_costs": True,
+        "member_ttl_s": 3,
+        "orchestrator.lease_s": 3,
+        "trace_rounds": 10**6,
+    }
     with ExitStack() as stack:
         endpoint = stack.enter_context(collector.over_http())
         monkeypatch.setenv("OTEL_EXPORTER_OTLP_ENDPOINT", endpoint)

@@ -5,8 +5,9 @@ import json
 import threading
 import time
 import uuid
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from unittest.mock import patch
 
 import pytest
 import redis
@@ -18,6 +19,7 @@ from specfleet_common.model.card import load_card
 from specfleet_common.redis.connection import connect
 from specfleet_common.settings import load_settings
 from specfleet_orchestrator.service import Orchestrator
+from specfleet_workers.cost_model import CostModel
 from specfleet_workers.service import load_worker
 
 PATIENCE_S = 90
@@ -150,15 +152,34 @@ class Running:
             self._loop.close()
 
 
+class SteadyCosts(CostModel):
+    """A target's pass takes a second up to 8 rows, and a draft step a twentieth of that."""
+
+    def __init__(self, role):
+        scale = 1.0 if role == "target" else 0.05
+        super().__init__({1: scale, 8: scale, 16: 2 * scale})
+
+    def record(self, *_, **__):
+        pass
+
+    probe_again_if_unused = record
+
+
 class Fleet(Client, ExitStack):
-    def __init__(self, url, target, **flags):
+    """It has the default policy, which goes by what passes cost on this machine.
+
+    A tiny drafter is no quicker than a tiny target, so it may never be asked. A test that needs
+    its trees takes `steady_costs`, which give the same policy the costs of a real pair.
+    """
+
+    def __init__(self, url, target, *, steady_costs=False, **flags):
         Client.__init__(self, url, f"test-{uuid.uuid4().hex[:8]}")
         ExitStack.__init__(self)
         self.callback(self.redis.close)
         self._flags = {"redis_url": url, "namespace": self.namespace, "target.model_name": target}
         self._flags |= {f"{role}.device": "cpu" for role in ("draft", "target")}
-        # A fixed budget: a measured one would follow the load on the machine.
-        self._flags |= {"drain_s": 0, "target.tree_rows": 8} | flags
+        self._flags |= {"drain_s": 0} | flags
+        self._steady_costs = steady_costs
         self.spans = InMemorySpanExporter()
         self._provider = TracerProvider(shutdown_on_exit=False)
         self._provider.add_span_processor(SimpleSpanProcessor(self.spans))
@@ -181,7 +202,9 @@ class Fleet(Client, ExitStack):
         return self._run(serve())
 
     def add_worker(self, role, **flags):
-        worker = load_worker(role, load_settings(self._flags | flags), [])
+        steady = patch("specfleet_workers.service.probe_costs", return_value=SteadyCosts(role))
+        with steady if self._steady_costs else nullcontext():
+            worker = load_worker(role, load_settings(self._flags | flags), [])
         return self._run(worker.serve(self._tracer(role)))
 
     def _tracer(self, role):

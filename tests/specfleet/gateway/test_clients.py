@@ -7,7 +7,6 @@ import openai
 import pytest
 import schemathesis
 from hypothesis import Phase, given, settings
-from hypothesis import strategies as st
 from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
@@ -248,13 +247,25 @@ def api(url):
 
 @pytest.mark.parametrize("mode", schemathesis.GenerationMode)
 @pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
-@settings(max_examples=10, phases=[Phase.generate])
-@given(data=st.data())
-def test_schemathesis_finds_no_server_error(api, path, mode, data):
-    case = data.draw(api[path]["POST"].as_strategy(generation_mode=mode))
-    if isinstance(case.body, dict):
-        # Short answers, from the served model.
-        case.body |= {"max_tokens": 2, "n": 1, "model": None}
-        case.body.pop("max_completion_tokens", None)
-    response = case.call(headers={"Authorization": f"Bearer {KEY}"})
-    assert response.status_code < 500, response.text
+def test_schemathesis_finds_no_server_error(api, path, mode):
+    """Few whole bodies hold together, so each field also goes alone on a body that is served."""
+    served = {"messages": [{"role": "user", "content": "?"}]} if "chat" in path else {"prompt": "?"}
+    statuses = []
+
+    @settings(max_examples=10, phases=[Phase.generate])
+    @given(api[path]["POST"].as_strategy(generation_mode=mode))
+    def call(case):
+        bodies = [case.body]
+        if isinstance(case.body, dict):
+            bodies += [served | {name: value} for name, value in list(case.body.items())[-4:]]
+            for body in bodies:  # short answers, from the served model
+                body |= {"max_tokens": 2, "n": 1, "model": None}
+                body.pop("max_completion_tokens", None)
+        for case.body in bodies:
+            response = case.call(headers={"Authorization": f"Bearer {KEY}"})
+            assert response.status_code < 500, response.text
+            statuses.append(response.status_code)
+
+    call()
+    wanted = 200 if mode is schemathesis.GenerationMode.POSITIVE else 400
+    assert statuses.count(wanted) >= 5
