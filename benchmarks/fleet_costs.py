@@ -45,6 +45,8 @@ LINK_S = 0.01
 
 @dataclass(frozen=True)
 class Fleet:
+    """A running fleet of stand-ins, and a session with it."""
+
     session: Session
     orchestrator: psutil.Process
 

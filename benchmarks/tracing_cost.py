@@ -27,6 +27,8 @@ REQUEST = {
 
 
 class Collector(BaseHTTPRequestHandler):
+    """An OTLP receiver that drops what it gets."""
+
     num_bytes = 0
 
     def do_POST(self) -> None:

@@ -35,7 +35,7 @@ def main(
         plan, injected = faults.schedule(rng), Counter[str]()
 
         def disturb(audience: Audience) -> None:
-            """By progress and not by the clock, so that every fault meets requests in flight."""
+            """Injects faults by progress, not by the clock, so that each meets open requests."""
             while injected.total() < num_faults * len(audience.calls) // requests:
                 name = next(plan)
                 injected[name] += 1
@@ -101,7 +101,7 @@ def _describe_tokens(audience: Audience) -> str:
 
 
 def _check_near_tie(stage: Stage, hurt: Call, calm: Call) -> None:
-    """Rounding differs with the batch. If that is all, a calm run with a nudge agrees in full."""
+    """Passes a difference only if a calm run with a nudge to that token agrees in full."""
     token = next((a for a, b in zip(hurt.shown, calm.shown, strict=False) if a != b), None)
     if token is not None:
         nudged = Call(f"tie-{hurt.id}", calm.body | {"logit_bias": {str(token): _TIE}})

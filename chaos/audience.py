@@ -12,6 +12,8 @@ Event = dict[str, str]
 
 @dataclass
 class Call:
+    """One request, and what its reader has seen of it."""
+
     id: str
     body: Body
     lane: str = KEYS.requests
@@ -27,6 +29,8 @@ class Call:
 
 
 class Audience:
+    """The client of one run, which checks each event as it comes."""
+
     def __init__(self, stage: Stage, name: str) -> None:
         self.calls: list[Call] = []
         self.open: dict[str, Call] = {}  # by the key of its result
@@ -54,7 +58,7 @@ class Audience:
             call.shown += tokens[len(call.shown) :]
 
     def recover(self) -> None:
-        """After Redis lost data: read again from the start, and send again what is gone."""
+        """Reads again from the start after Redis lost data, and sends again what is gone."""
         queued = {c.id for c in self.calls if self._redis.xrange(c.lane, c.entry_id, c.entry_id)}
         ended = self._replies()  # second, because an entry goes when its reply comes
         for call in self.calls:
@@ -67,7 +71,7 @@ class Audience:
                 call.events = []
 
     def audit(self) -> None:
-        """Once the fleet is quiet: each request ended once, and nothing was written after that."""
+        """Checks, once all is quiet, that each request ended once and got nothing more."""
         replies = self._replies()
         for call in self.calls:
             if replies[call.id] != 1:

@@ -15,7 +15,7 @@ LOSE_TAIL = "lose the tail of Redis's log"
 
 
 def _victim(role: Role, stage: Stage, rng: random.Random) -> Actor:
-    """One that is at work, so that no fault is wasted on a process that is still starting."""
+    """Picks a process that is at work, so that no fault is wasted on one that is starting."""
 
     def candidates() -> list[Actor]:
         pids = {member["pid"] for member in stage.members()}
@@ -38,7 +38,7 @@ def end(role: Role, number: signal.Signals, stage: Stage, rng: random.Random) ->
 
 
 def freeze(role: Role, stage: Stage, rng: random.Random) -> None:
-    """Mostly for longer than a lease or a heartbeat lasts."""
+    """Stops a process, mostly for longer than a lease or a heartbeat lasts."""
     victim = _victim(role, stage, rng)
     victim.signal(signal.SIGSTOP)
     victim.thaw_at = time.monotonic() + rng.uniform(0.5, 7)
@@ -58,7 +58,7 @@ FAULTS: dict[str, Fault] = {
 
 
 def schedule(rng: random.Random) -> Iterator[str]:
-    """Shuffled rounds of every fault. The orchestrator's come twice, since it holds the most."""
+    """Yields shuffled rounds of every fault. The orchestrator holds the most, so gets more."""
     names = [*FAULTS, "kill orchestrator", "freeze orchestrator"]
     while True:
         yield from rng.sample(names, len(names))

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 
 @dataclass(eq=False)
 class _Link:
+    """One connection through the proxy."""
+
     client: asyncio.StreamWriter
     server: asyncio.StreamWriter
     is_deaf: bool = False
@@ -19,6 +21,8 @@ class _Link:
 
 
 class Proxy:
+    """A proxy on a free port, served by threads."""
+
     def __init__(self, redis_port: int) -> None:
         self._redis_port = redis_port
         self._links: list[_Link] = []

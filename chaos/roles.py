@@ -4,6 +4,7 @@ import multiprocessing
 import os
 import sys
 import threading
+import time
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
@@ -16,11 +17,12 @@ from specfleet_orchestrator.queue import lua
 
 SLOW_IMPORTS = ["tests.support.models", "transformers.models.llama.modeling_llama"]
 SLOW_IMPORTS += ["specfleet_workers.service", "specfleet_orchestrator.service", __name__]
+_PASS_S = 0.03
 _OWNER_CHECK = "if not (is_owner or is_trimmed) then return {NOT_OWNER} end"
 
 
 def save_models(folder: Path) -> None:
-    """The tests' tiny target, and a noisy copy as its drafter."""
+    """Saves the tests' tiny target, and a noisy copy as its drafter."""
     import torch
 
     models = import_module("tests.support.models")
@@ -39,6 +41,8 @@ def run(role: Role, flags: dict[str, object], log_file: Path, fence: bool) -> No
     threading.Thread(target=_end_with_driver, daemon=True).start()
     if not fence:
         _remove_fence()
+    if role == "target":
+        _slow_passes()
     settings = load_settings(flags)
     try:
         with suppress(signals.Stopped):
@@ -51,8 +55,20 @@ def run(role: Role, flags: dict[str, object], log_file: Path, fence: bool) -> No
         sys.exit(f"error: {error}")
 
 
+def _slow_passes() -> None:
+    """Slows a target down. The default policy asks only a drafter that is much quicker."""
+    engine = import_module("specfleet_workers.engine.engine").Engine
+    run_pass = engine.run
+
+    def run_slowly(*arguments: object) -> object:
+        time.sleep(_PASS_S)
+        return run_pass(*arguments)
+
+    engine.run = run_slowly
+
+
 def _remove_fence() -> None:
-    """An append no longer asks who owns the entry. It must still fit the stream's end."""
+    """Lets an append skip the check of who owns the entry. It must still fit the stream's end."""
     source = lua.source
     assert _OWNER_CHECK in source("append")
     vars(lua)["source"] = lambda *names: source(*names).replace(_OWNER_CHECK, "")

@@ -22,7 +22,9 @@ _SLACK_BYTES = 8 * 2**20
 
 
 @dataclass(frozen=True)
-class ActiveRequests:
+class Footprint:
+    """What an idle fleet holds."""
+
     keys: dict[str, int]  # each with its number of items
     free_kv: dict[str, int]
     memory: dict[str, int]
@@ -83,7 +85,7 @@ def _serve(stage: Stage, rng: random.Random, numbers: range) -> Counter[str]:
     return outcomes
 
 
-def _measure(stage: Stage) -> ActiveRequests:
+def _measure(stage: Stage) -> Footprint:
     redis = stage.redis
     stage.wait_until(lambda: not redis.keys(KEYS.results("*")), "results to expire")
     stage.wait_until(lambda: not redis.xlen(KEYS.cancel), "cancels to be dropped")
@@ -91,7 +93,7 @@ def _measure(stage: Stage) -> ActiveRequests:
     inboxes = redis.keys(KEYS.inbox("*"))
     stage.wait_until(lambda: not any(map(redis.xlen, inboxes)), "read messages to be deleted")
     sizes = {"stream": redis.xlen, "hash": redis.hlen, "set": redis.scard}
-    return ActiveRequests(
+    return Footprint(
         {key: sizes.get(redis.type(key), lambda _: 1)(key) for key in redis.keys("*")},
         {m["role"]: m["free_kv_tokens"] for m in stage.members() if m["role"] != "orchestrator"},
         _memory(stage),

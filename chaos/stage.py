@@ -38,11 +38,13 @@ T = TypeVar("T")
 
 
 class BrokenPromiseError(Exception):
-    pass
+    """The fleet did something that it promises not to."""
 
 
 @dataclass(eq=False)
 class Actor:
+    """One process of a role."""
+
     role: Role
     process: BaseProcess
     log_file: Path
@@ -55,6 +57,8 @@ class Actor:
 
 
 class Stage:
+    """The fleet under test: its processes, its Redis and the proxy between them."""
+
     def __init__(self, folder: Path, flags: Mapping[str, object], *, fence: bool) -> None:
         self.actors: list[Actor] = []
         self._folder = folder
@@ -139,7 +143,7 @@ class Stage:
         return sum(file.read_text().count(words) for file in self._folder.glob("*.log"))
 
     def restart_redis(self, down_s: float, lost_bytes: int = 0) -> None:
-        """By SIGKILL. `lost_bytes` of its log are gone, as after a power cut."""
+        """Kills and restarts Redis. `lost_bytes` of its log are gone, as after a power cut."""
         os.killpg(self._server.process.pid, signal.SIGKILL)
         stop_children([self._server])
         time.sleep(down_s)
@@ -173,7 +177,7 @@ class Stage:
 def staged(
     cast: Mapping[Role, int], flags: Mapping[str, object], *, fence: bool = True
 ) -> Iterator[Stage]:
-    """A broken promise ends the program, and leaves every process's log to read."""
+    """Starts a stage. A broken promise ends the program, and leaves every process's log."""
     if not find_server():
         raise SystemExit("error: this needs redis-server or valkey-server on PATH")
     for name in [name for name in os.environ if name.startswith(("SPECFLEET_", "OTEL_"))]:
