@@ -13,6 +13,7 @@ from torch import Tensor
 from specfleet.local import signals
 from specfleet_common.drafting.tree import TokenTree
 from specfleet_common.model.card import load_card
+from specfleet_common.model.families import PagedState
 from specfleet_common.protocol.member import Member, new_name
 from specfleet_common.protocol.messages import Drafted, DraftJob, Reply, Verified, VerifyJob
 from specfleet_common.redis import inbox
@@ -42,11 +43,11 @@ async def answer_at_once(role: Role, settings: Settings) -> None:
     identity = load_card(settings.target).identity
     me = Member(name=new_name(role), role=role, model=identity, max_context=CONTEXT, tree_rows=1024)
     async with connect(settings) as streams:
-        own = inbox.Inbox(streams, me.name)
+        my_inbox = inbox.Inbox(streams, me.name)
         with heartbeat(settings, lambda: me, lambda: False):
             while True:
                 replies: list[Reply] = []
-                for job in await own.receive():
+                for job in await my_inbox.receive():
                     if isinstance(job, DraftJob):
                         replies.append(
                             Drafted(**reply_to(job, me.name), tree=CHAIN, first_guess=40)
@@ -60,9 +61,10 @@ async def answer_at_once(role: Role, settings: Settings) -> None:
 
 @cache
 def logits_at(position: int, role: Role) -> Tensor:
-    """The text depends on the position alone. The drafter knows how sure it may be of each token.
+    """Gives a role's logits, for a text that depends on the position alone.
 
-    Its first guess is right 0.79 of the time, as on the default pair.
+    The drafter knows how sure it may be of each token. Its first guess is right 0.79 of the time,
+    as on the default pair.
     """
     chance = random.Random(position)
     tokens = chance.sample(range(FIRST_TOKEN, VOCABULARY), 12)
@@ -77,22 +79,23 @@ def logits_at(position: int, role: Role) -> Tensor:
 
 
 def delayed_worker(role: Role, settings: Settings, pass_s: float, free_rows: int) -> Worker:
-    """The real worker around a pass that only sleeps: `pass_s` for up to `free_rows` rows."""
+    """Makes a real worker whose pass only sleeps: `pass_s` for up to `free_rows` rows."""
 
     def decode(batch: Batch) -> Tensor:
         time.sleep(pass_s * max(1, len(batch.tokens) / free_rows))
         rows = [logits_at(batch.positions[row], role) for row in batch.logit_rows]
         return torch.stack(rows) if rows else torch.empty(0, VOCABULARY)
 
-    device, shape = torch.device("cpu"), KVShape(1, 1, 1, torch.float32, turns_keys=False)
-    kv = KVCache(shape, Pages(CONTEXT, idle_share=0), device)
-    engine = Engine(decode, kv, [None], VOCABULARY, CONTEXT, "sleep", "stand-in")
+    shape = KVShape([PagedState(1, 1, window=None)], torch.float32, transposed_keys=False)
+    kv = KVCache(shape, Pages(CONTEXT, idle_share=0), torch.device("cpu"))
+    engine = Engine(decode, kv, VOCABULARY, CONTEXT, "sleep", "stand-in")
     return Worker(role, settings, load_card(settings.target), engine)
 
 
 def main() -> None:
     role: Role = "draft" if sys.argv[1] == "draft" else "target"
-    pass_s, free_rows, settings = float(sys.argv[2]), int(sys.argv[3]), load_settings({})
+    pass_s, free_rows = float(sys.argv[2]), int(sys.argv[3])
+    settings = load_settings({})
     signals.stop_on_signals()
     configure_logging(settings, role)
     torch.set_num_threads(1)

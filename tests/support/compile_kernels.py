@@ -15,6 +15,8 @@ from specfleet_workers.engine.backends.cuda import kernel
 
 
 class Compiling:
+    """Stands in for a Triton function, and compiles each launch instead of running it."""
+
     def __init__(self, function):
         self._function, self.variants = function, set()
 
@@ -34,7 +36,7 @@ def compile_for(capability, dtype, num_heads, num_kv_heads, dim, softcap):
     attending, joining = map(Compiling, KERNELS)
     kernel._attend_to_part, kernel._join_parts = attending, joining
     pool = torch.empty(num_kv_heads, 64, dim, dtype=getattr(torch, dtype))
-    attend = kernel.Kernel(num_heads, num_kv_heads, dim, pool.dtype)
+    attend = kernel.AttentionKernel(num_heads // num_kv_heads, num_kv_heads, dim, pool.dtype)
     for rows, parts in [(1, 16), (7, 3), (256, 1)]:
         query = pool.new_empty(rows, num_heads, dim).transpose(0, 1)
         numbers = torch.empty(99, dtype=torch.long)

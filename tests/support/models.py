@@ -119,10 +119,10 @@ def has_native_kernels():
 
 
 def load(folder, drafter=False, **settings):
-    own = (DraftSettings if drafter else TargetSettings)(
+    role_settings = (DraftSettings if drafter else TargetSettings)(
         **{"model_name": folder, "device": "cpu", "kv_cache_gb": 0.004} | settings
     )
-    return load_engine(load_card(own), own, drafter=drafter)
+    return load_engine(load_card(role_settings), role_settings)
 
 
 @cache

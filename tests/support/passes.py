@@ -4,6 +4,7 @@ import torch
 from hypothesis import strategies as st
 
 from specfleet_common.drafting.tree import ROOT, TokenTree
+from specfleet_workers.engine.backends.torch.attention import run_portably
 from specfleet_workers.engine.batch import Chunk
 from specfleet_workers.engine.cache.sequence import Sequence
 from tests.support import models
@@ -22,6 +23,12 @@ def trees(draw):
 def run(engine, sequences):
     assert all(sequence.reserve(len(sequence.tree)) for sequence in sequences)
     return engine.run([Chunk(sequence, sequence.num_uncached) for sequence in sequences])
+
+
+def runner_of(engine):
+    """Gives the model on the portable decoder, and any other decoder as it is."""
+    decoder = engine.decoder
+    return decoder.args[0] if getattr(decoder, "func", None) is run_portably else decoder
 
 
 def assert_stock(folder, logits, tokens):

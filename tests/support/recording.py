@@ -13,6 +13,8 @@ UNCAPTURABLE = (aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten
 
 
 class Recording(TorchDispatchMode):
+    """The torch operations of one pass, which `replay` repeats on the same memory."""
+
     def __init__(self):
         super().__init__()
         self.steps = []
@@ -35,15 +37,16 @@ class Recording(TorchDispatchMode):
 
 
 def capture(forward):
-    from specfleet_workers.engine.backends.cuda.kernel import Kernel
+    from specfleet_workers.engine.backends.cuda.kernel import AttentionKernel
 
-    recording, launch = Recording(), Kernel.__call__
+    recording = Recording()
+    launch = AttentionKernel.__call__
 
     def launch_as_one_step(*args):
         with _disable_current_modes():
             return recording.add(launch, args, {})
 
-    with patch.object(Kernel, "__call__", launch_as_one_step), recording:
+    with patch.object(AttentionKernel, "__call__", launch_as_one_step), recording:
         output = forward()
 
     def replay():
@@ -60,7 +63,7 @@ def graphs_on(device):
     Give them the portable kernel: the native one runs outside torch, unseen.
     """
     if device == "cpu":
-        with patch("specfleet_workers.engine.backends.cuda.choice.capturer", return_value=capture):
+        with patch("specfleet_workers.engine.backends.cuda.tuning.capturer", return_value=capture):
             yield
     else:
         yield

@@ -21,6 +21,8 @@ _SHAPE = (
 
 @dataclass(frozen=True)
 class ModelIdentity:
+    """What the members of a fleet compare, to tell whether they serve the same model."""
+
     name: str
     token_map: str  # a digest of the tokenizer's vocabulary
     config: str  # a digest of the architecture and its sizes
@@ -28,6 +30,8 @@ class ModelIdentity:
 
 @dataclass(frozen=True)
 class ModelCard:
+    """A model's config, tokenizer and limits, which load without its weights."""
+
     identity: ModelIdentity
     config: Any  # transformers' PreTrainedConfig
     tokenizer: Any  # transformers' tokenizer
@@ -38,7 +42,8 @@ class ModelCard:
 
 
 def load_card(settings: WorkerSettings) -> ModelCard:
-    name, revision = settings.model_name, settings.revision
+    name = settings.model_name
+    revision = settings.revision
     folder = Path(name)
     if folder.is_dir() and not (folder / "config.json").is_file():
         raise FatalError(f"cannot load the model {name}: the folder has no config.json")
@@ -82,7 +87,10 @@ def load_card(settings: WorkerSettings) -> ModelCard:
 
 @contextmanager
 def explain_failure(model_name: str) -> Iterator[None]:
-    """The hub, the parsers and torch raise many types for one thing: this model does not load."""
+    """Turns any error into one line that names the model.
+
+    The hub, the parsers and torch raise many types for a model that does not load.
+    """
     try:
         yield
     except FatalError:

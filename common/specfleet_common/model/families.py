@@ -1,12 +1,51 @@
-"""The architectures that are served, and what their configs say about attention."""
+"""The table of the families that are served, and what their configs say about each layer."""
 
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Literal
+
+
+@dataclass(frozen=True)
+class Family:
+    """What we know of one `model_type` that its config does not say."""
+
+    # The layers that `sliding_window` applies to. With "none", a stray one is ignored.
+    windowed_layers: Literal["none", "all", "by layer_types"]
+    is_llama_shaped: bool = False  # so the fused model and the native decoder can run it
+    scales_embedding: bool = False  # by the square root of its width
+
 
 # Each is tested against transformers. Others can run without raising and give wrong logits.
-SUPPORTED = (
-    *("gemma2", "gemma3_text", "gpt2", "llama", "mistral", "mixtral"),
-    *("phi3", "qwen2", "qwen3", "qwen3_moe"),
-)
+FAMILIES = {
+    "gemma2": Family("by layer_types", scales_embedding=True),
+    "gemma3_text": Family("by layer_types", scales_embedding=True),
+    "gpt2": Family("none"),
+    "llama": Family("none", is_llama_shaped=True),
+    "mistral": Family("all", is_llama_shaped=True),
+    "mixtral": Family("all"),
+    "phi3": Family("all"),
+    "qwen2": Family("by layer_types", is_llama_shaped=True),
+    "qwen3": Family("by layer_types", is_llama_shaped=True),
+    "qwen3_moe": Family("all"),
+}
+SUPPORTED = tuple(FAMILIES)
+
+
+@dataclass(frozen=True)
+class PagedState:
+    """What an attention layer keeps of a sequence: keys and values, in pages."""
+
+    num_kv_heads: int
+    head_dim: int
+    window: int | None  # how many positions a token sees, itself included; None is all
+
+
+def family_of(config: Any) -> Family:
+    return FAMILIES[config.model_type]
+
+
+def can_fuse(config: Any) -> bool:
+    """Tells whether our own layers can run the model, in place of transformers'."""
+    return family_of(config).is_llama_shaped and config.hidden_act == "silu"
 
 
 def check_supported(config: Any) -> None:
@@ -22,9 +61,10 @@ def check_supported(config: Any) -> None:
 
 
 def context_length(config: Any) -> int:
-    """Longrope changes with the batch's largest position, so it is held to its first range.
+    """Gives the most tokens that a sequence may have.
 
-    So does dynamic RoPE, but only beyond `max_position_embeddings`.
+    Longrope changes with the batch's largest position, so it is held to its first range. Dynamic
+    RoPE changes too, but only beyond `max_position_embeddings`.
     """
     length: int = config.max_position_embeddings
     rope = getattr(config, "rope_parameters", None) or {}
@@ -38,11 +78,15 @@ def head_dim(config: Any) -> int:
     return int(getattr(config, "head_dim", 0) or config.hidden_size // config.num_attention_heads)
 
 
-def layer_windows(config: Any) -> list[int | None]:
-    """How many positions each layer looks back, the token's own included; None is all."""
-    window = None
-    if config.model_type not in ("llama", "gpt2"):  # these ignore a stray `sliding_window`
-        window = getattr(config, "sliding_window", None)
-    if config.model_type in ("gemma2", "gemma3_text", "qwen2", "qwen3"):
-        return [window if kind == "sliding_attention" else None for kind in config.layer_types]
-    return [window] * int(config.num_hidden_layers)
+def num_kv_heads(config: Any) -> int:
+    return int(getattr(config, "num_key_value_heads", config.num_attention_heads))
+
+
+def layer_states(config: Any, head_parts: int) -> list[PagedState]:
+    """Gives each layer's state, on a rank that holds one of `head_parts` shares of the heads."""
+    windowed = family_of(config).windowed_layers
+    window = None if windowed == "none" else getattr(config, "sliding_window", None)
+    windows = [window] * config.num_hidden_layers
+    if windowed == "by layer_types":
+        windows = [window if kind == "sliding_attention" else None for kind in config.layer_types]
+    return [PagedState(num_kv_heads(config) // head_parts, head_dim(config), w) for w in windows]

@@ -12,17 +12,17 @@ from specfleet_workers.engine.backends.native.decoder import NativeDecoder
 from specfleet_workers.engine.batch import Chunk
 from specfleet_workers.engine.cache.pages import PAGE_SIZE, runs_of
 from specfleet_workers.engine.cache.sequence import Sequence
-from specfleet_workers.engine.models.fused import FusedDecoder
-from specfleet_workers.engine.models.stock import StockDecoder
+from specfleet_workers.engine.models.fused import FusedModel
+from specfleet_workers.engine.models.stock import StockModel
 from tests.support import models
-from tests.support.passes import TOKENS, assert_stock, run, trees
+from tests.support.passes import TOKENS, assert_stock, run, runner_of, trees
 
 PROMPTS = st.sampled_from([1, 7, 8, 9, 30]).flatmap(
     lambda length: st.lists(TOKENS, min_size=length, max_size=length)
 )
 FUSED = ("llama", "mistral", "qwen2", "qwen3")
-CASES = [(family, StockDecoder) for family in SUPPORTED]
-CASES += [(family, decoder) for family in FUSED for decoder in (FusedDecoder, NativeDecoder)]
+CASES = [(family, StockModel) for family in SUPPORTED]
+CASES += [(family, decoder) for family in FUSED for decoder in (FusedModel, NativeDecoder)]
 
 
 def load(folder, decoder):
@@ -32,11 +32,9 @@ def load(folder, decoder):
     if is_native and not models.has_native_kernels():
         pytest.skip("this machine has no C compiler with OpenMP")
     # These families run on the stock decoder when their activation is not SiLU.
-    with patch(
-        "specfleet_workers.engine.loading.can_fuse", return_value=decoder is not StockDecoder
-    ):
+    with patch("specfleet_workers.engine.loading.can_fuse", return_value=decoder is not StockModel):
         engine = models.load(folder, kernel="native" if is_native else "portable")
-    assert isinstance(engine.decoder, decoder)
+    assert isinstance(runner_of(engine), decoder)
     return engine
 
 
@@ -115,7 +113,7 @@ def test_prompts_around_the_length_of_a_sliding_window(loaded, length):
 ORIGINAL = {"original_max_position_embeddings": 32}
 
 
-@pytest.mark.parametrize("decoder", [StockDecoder, FusedDecoder, NativeDecoder])
+@pytest.mark.parametrize("decoder", [StockModel, FusedModel, NativeDecoder])
 @pytest.mark.parametrize(
     "rope",
     [
@@ -147,12 +145,3 @@ def test_a_context_that_is_sent_again_or_changed_keeps_only_what_still_holds(tin
         sequence.commit(base, tokens)
         assert sequence.num_uncached == num_uncached
         assert_stock(tiny, run(engine, [sequence])[0][0], sequence.tokens)
-
-
-def test_neighbours_that_grow_together_each_stay_in_one_run(tiny):
-    cache, neighbours = models.load(tiny, kernel="portable").cache, [[], [], []]
-    for length in range(1, 200):
-        assert all(cache.pages.grow(pages, length) for pages in neighbours)
-    assert [len(runs_of(pages, 199)) for pages in neighbours] == [1, 1, 1]
-    assert not cache.pages.grow(neighbours[0], cache.capacity)
-    assert len(neighbours[0]) == 13

@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -8,13 +7,21 @@ from safetensors.torch import load_file, save_file
 
 from specfleet_common.errors import FatalError
 from specfleet_workers.engine.backends import probe
+from specfleet_workers.engine.backends.native.matrix import NATIVE
 from specfleet_workers.engine.backends.torch import kernels
 from specfleet_workers.engine.batch import Chunk
-from specfleet_workers.engine.cache import memory
 from specfleet_workers.engine.cache.sequence import Sequence
 from tests.support import models
 
 PROMPT = list(range(10, 30))
+# Whether this machine should run a kernel. A test skips only those that it should not.
+EXPECTED = {
+    "native": models.has_native_kernels,
+    "int8": lambda: "fbgemm" in torch.backends.quantized.supported_engines,
+    "fp16": lambda: "fbgemm" in torch.backends.quantized.supported_engines,
+    "onednn": torch.backends.mkldnn.is_available,
+    "portable": lambda: True,
+}
 
 
 def logits_of(engine):
@@ -24,12 +31,11 @@ def logits_of(engine):
     return engine.run([Chunk(sequence, len(PROMPT))])[0][0].cpu()
 
 
-def ranked(candidates, wanted="auto"):
-    return [k.name for k in probe.rank_kernels(candidates, wanted, torch.float32, 64, 4096)]
-
-
 def needs(kernel):
-    if kernel.name not in ranked([kernel, kernels.PORTABLE]):
+    if kernel not in probe.rank_kernels(
+        [kernel, kernels.PORTABLE], "auto", torch.float32, 64, 4096
+    ):
+        assert not EXPECTED[kernel.name](), f"the probe refused the {kernel.name} kernel"
         pytest.skip(f"this machine has no {kernel.name} kernel")
 
 
@@ -38,7 +44,7 @@ def narrow(tmp_path_factory):
     return models.save(models.random_model("qwen2").bfloat16(), tmp_path_factory.mktemp("narrow"))
 
 
-@pytest.mark.parametrize("kernel", [kernels.NATIVE, kernels.FP16, kernels.ONEDNN, kernels.PORTABLE])
+@pytest.mark.parametrize("kernel", [NATIVE, kernels.FP16, kernels.ONEDNN, kernels.PORTABLE])
 def test_each_exact_kernel_equals_transformers(narrow, kernel):
     needs(kernel)
     engine = models.load(narrow, kernel=kernel.name)
@@ -65,41 +71,6 @@ def test_weights_that_float16_would_change_take_another_kernel(tiny, tmp_path):
     assert engine.kernel.startswith("fp16+")
     expected = models.stock_logits(folder, PROMPT)
     torch.testing.assert_close(logits_of(engine), expected, atol=1e-4, rtol=1e-4)
-
-
-def test_the_probe_passes_over_kernels_that_are_missing_or_wrong():
-    missing = replace(kernels.FP16, pack=lambda weight, bias: torch.ops.quantized.no_such_operator)
-    wrong = replace(kernels.ONEDNN, pack=lambda weight, bias: lambda x: x @ weight.T + 1)
-    assert ranked([missing, wrong, kernels.PORTABLE]) == ["portable"]
-    with pytest.raises(FatalError, match=r"fp16 kernel does not run.*these do: portable"):
-        ranked([missing, kernels.PORTABLE], wanted="fp16")
-
-
-@pytest.mark.parametrize(("seconds", "best"), [(1.2, "first"), (2.0, "portable")])
-def test_a_larger_kernel_has_to_be_clearly_faster(monkeypatch, seconds, best):
-    first = replace(kernels.PORTABLE, name="first")
-    monkeypatch.setattr(probe, "_time", lambda *_: {first: seconds, kernels.PORTABLE: 1.0})
-    assert ranked([first, kernels.PORTABLE])[0] == best
-
-
-def test_the_cache_keeps_to_its_budget_and_limits_the_context(tiny):
-    bytes_per_token = 2 * 2 * 2 * 16 * 4  # keys and values, layers, heads, width, float32
-    engine = models.load(tiny, kv_cache_gb=70 * bytes_per_token / 1e9)
-    assert engine.cache.capacity == engine.max_context == 64
-
-
-@pytest.mark.parametrize(
-    ("options", "num_tokens"),
-    [({}, 1600), ({"drafter": True}, 480), ({"kv_cache_fraction": 0.9}, 2880)],
-)
-def test_the_cache_takes_its_fraction_of_free_memory(tiny, monkeypatch, options, num_tokens):
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 3201 * 512)
-    assert models.load(tiny, kv_cache_gb=None, **options).cache.capacity == num_tokens
-
-
-def test_a_fraction_too_small_for_a_page_is_named(tiny):
-    with pytest.raises(FatalError, match=r"kv_cache_fraction of 1e-12 .* holds no page"):
-        models.load(tiny, kv_cache_gb=None, kv_cache_fraction=1e-12)
 
 
 def test_longrope_is_held_to_its_original_context(tmp_path):
@@ -160,5 +131,5 @@ def test_a_gpu_that_is_not_there_is_named(tiny):
 @pytest.mark.parametrize("drafter", [False, True])
 def test_cuda_runs_in_the_checkpoints_dtype(narrow, drafter):
     engine = models.load(narrow, drafter, device="cuda")
-    assert engine.cache.layers[0][0].dtype == torch.bfloat16
+    assert engine.cache.pools[0][0].dtype == torch.bfloat16
     assert torch.cosine_similarity(logits_of(engine), models.stock_logits(narrow, PROMPT), 0) > 0.97

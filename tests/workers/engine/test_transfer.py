@@ -16,8 +16,6 @@ from specfleet_common.grammar.compiler import GrammarCompiler
 from specfleet_common.protocol.messages import Verified
 from specfleet_common.sampling import Draws, Sampling
 from specfleet_workers.draft import Drafter
-from specfleet_workers.engine.cache.kv_cache import KVCache, KVShape
-from specfleet_workers.engine.cache.pages import Pages
 from specfleet_workers.engine.transfer import Deferred, download
 from specfleet_workers.target import Target
 from tests.support import models
@@ -40,10 +38,12 @@ class Waits(TorchFunctionMode):
 
     def __init__(self, byte):
         super().__init__()
-        self.count, self._byte = 0, byte  # what comes down in place of values
+        self.count = 0
+        self._byte = byte  # what comes down in place of values
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs, name = kwargs or {}, function.__name__
+        kwargs = kwargs or {}
+        name = function.__name__
         is_on_device = bool(args) and isinstance(args[0], Tensor) and args[0].is_meta
         if name == "cpu" and is_on_device:
             self.count += 1
@@ -51,7 +51,7 @@ class Waits(TorchFunctionMode):
         output = function(*args, **kwargs)  # reading a value raises
         if name in ("__getitem__", "__setitem__") and is_on_device:
             index = args[1] if isinstance(args[1], tuple) else (args[1],)
-            self.count += any(isinstance(own, list) for own in index)
+            self.count += any(isinstance(part, list) for part in index)
         elif isinstance(output, Tensor) and output.is_meta:
             self.count += name in ("tensor", "new_tensor", "as_tensor")
         on_host = [x for x in tree_leaves(args) if isinstance(x, Tensor) and not x.is_meta]
@@ -108,7 +108,8 @@ def test_cuda_itself_counts_one_wait_a_pass(tiny, role):
             harness.scheduler.step()
         finally:
             torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(own.message) for own in caught) == 1
+    assert sum("called a synchronizing" in str(w.message) for w in caught) == 1
+    assert [len(rows) for rows in harness.passes] == [2 * len(SAMPLINGS)]
     assert not any(hasattr(reply, "reason") for reply in harness.scheduler.take_replies())
 
 
@@ -129,24 +130,9 @@ def test_values_of_any_dtype_and_shape_come_down_unchanged():
     ]
     values = [Deferred(group, lambda *lists: list(lists)) for group in groups]
     *finishes, last = download([*values, Deferred([flags], list, slice(1, 3))], CPU)
-    assert [finish() for finish in finishes] == [[own.tolist() for own in g] for g in groups]
+    assert [finish() for finish in finishes] == [[t.tolist() for t in g] for g in groups]
     assert last() == [False, True]
     assert download([], CPU) == []
-
-
-@pytest.mark.parametrize("turns_keys", [False, True])
-def test_moves_that_wait_for_a_pass_end_as_they_would_one_by_one(turns_keys):
-    cache = KVCache(KVShape(1, 1, 1, torch.float32, turns_keys), Pages(2, 0), CPU)
-    for pool in cache.layers[0]:
-        pool.view(-1).copy_(torch.arange(cache.num_slots))
-    expected = list(range(cache.num_slots))
-    for sources, destinations in ([16, 17, 20], [15, 16, 17]), ([16, 17], [16, 15]), ([15], [3]):
-        cache.move(sources, destinations)
-        for destination, value in zip(destinations, [expected[s] for s in sources], strict=True):
-            expected[destination] = value
-    cache.settle()
-    assert cache.settle() == ([], [])
-    assert [pool.view(-1).tolist() for pool in cache.layers[0]] == [expected] * 2
 
 
 def test_a_device_that_has_failed_ends_the_worker_and_blames_no_request(tiny):

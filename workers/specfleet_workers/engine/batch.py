@@ -1,7 +1,9 @@
-"""Lays many sequences out as one row of tokens, with no padding."""
+"""The input of a pass, with many sequences as one row of tokens, and the types that take it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cached_property
+from typing import Any
 
 from torch import Tensor
 
@@ -24,9 +26,8 @@ class Chunk:
 
     @property
     def nodes(self) -> range:
-        if not self.reaches_end:
-            return range(0)
-        return range(self.sequence.num_cached_nodes, len(self.sequence.tree))
+        uncached = range(self.sequence.num_cached_nodes, len(self.sequence.tree))
+        return uncached if self.reaches_end else range(0)
 
     @property
     def num_rows(self) -> int:
@@ -60,6 +61,8 @@ class Segment:
 
 @dataclass(frozen=True)
 class Tensors:
+    """A batch's lists of numbers, on the device."""
+
     tokens: Tensor
     positions: Tensor
     slots: Tensor
@@ -68,8 +71,9 @@ class Tensors:
 
 @dataclass
 class Batch:
+    """The input of one pass: the rows of all its chunks, end to end, on the host."""
+
     cache: KVCache
-    windows: list[int | None]
     moves: Moves = field(default_factory=lambda: ([], []))  # made in the cache just before it
     segments: list[Segment] = field(default_factory=list)
     tokens: list[int] = field(default_factory=list)
@@ -84,15 +88,43 @@ class Batch:
         return Tensors(*joined.split([len(part) for part in parts]))
 
     def add(self, chunk: Chunk) -> None:
-        sequence, nodes, first_row = chunk.sequence, chunk.nodes, len(self.tokens)
-        tree, start = sequence.tree, sequence.num_cached
-        end = start + chunk.num_tokens
+        sequence, nodes = chunk.sequence, chunk.nodes
+        tree = sequence.tree
+        start, end = sequence.num_cached, sequence.num_cached + chunk.num_tokens
+        rows = slice(len(self.tokens), len(self.tokens) + chunk.num_rows)
         self.tokens += sequence.tokens[start:end] + tree.tokens[nodes.start : nodes.stop]
         self.positions += [*range(start, end), *(end - 1 + tree.depth(node) for node in nodes)]
         keys = range(end + nodes.stop)
         self.slots += (slot_of(sequence.pages, key) for key in keys[-chunk.num_rows :])
-        rows = slice(first_row, len(self.tokens))
         self.logit_rows += range(rows.stop - chunk.num_logit_rows, rows.stop)
         self.segments.append(
             Segment(rows, len(keys), end, sequence.pages, tree.parents[: nodes.stop])
         )
+
+    def to_message(self) -> list[Any]:
+        """Gives the batch as plain lists, for another rank."""
+        segments = [
+            (s.rows.start, s.rows.stop, s.num_keys, s.num_tokens, s.pages, s.parents)
+            for s in self.segments
+        ]
+        return [self.moves, segments, self.tokens, self.positions, self.slots, self.logit_rows]
+
+    @classmethod
+    def from_message(cls, message: list[Any], cache: KVCache) -> "Batch":
+        """Rebuilds the leader's batch, and makes its moves in this rank's cache."""
+        moves, described, *rows = message
+        cache.move(*moves)
+        segments = [Segment(slice(start, stop), *rest) for start, stop, *rest in described]
+        return cls(cache, cache.settle(), segments, *rows)
+
+
+# Takes a layer's index, its queries [heads, rows, dim], its keys and values [kv heads, rows, dim],
+# the scale and the soft cap. Writes the KV to the cache, and gives [rows, heads, dim].
+Attend = Callable[[int, Tensor, Tensor, Tensor, float, float | None], Tensor]
+
+# A pass in torch's operations, which gives [logit rows, vocabulary]. It knows nothing of its batch
+# but these two arguments, so that a graph can replay it.
+Model = Callable[[Tensors, Attend], Tensor]
+
+# Runs a batch through a model and writes its KV. Gives [logit rows, vocabulary].
+Decoder = Callable[[Batch], Tensor]

@@ -1,6 +1,5 @@
 """A loaded model and its KV cache: chunks in, logits out."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,19 +9,19 @@ from torch import Tensor
 from specfleet_common.errors import FatalError, first_line
 from specfleet_common.protocol.placement import Placement
 from specfleet_common.protocol.tuning import Tuning
-from specfleet_workers.engine.batch import Batch, Chunk
+from specfleet_workers.engine.batch import Batch, Chunk, Decoder
 from specfleet_workers.engine.cache.kv_cache import KVCache
 from specfleet_workers.engine.parallel.leader import Followers
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    """On a CPU, and outside its own allocator on a GPU, torch raises other errors."""
+    """Tells whether memory ran out. torch's own error for that covers only its GPU allocator."""
     is_named = any(words in str(error) for words in ("allocate memory", "out of memory"))
     return is_named or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def raise_if_fatal(error: Exception) -> None:
-    """No request is to blame for these, and none could be served after them."""
+    """Raises FatalError if no request is to blame for `error`, and none can be served after it."""
     if isinstance(error, FatalError):
         raise error
     if isinstance(error, torch.AcceleratorError) and not is_out_of_memory(error):
@@ -31,9 +30,10 @@ def raise_if_fatal(error: Exception) -> None:
 
 @dataclass(frozen=True)
 class Engine:
-    decoder: Callable[[Batch], Tensor]
+    """A model that is ready to run passes, with its KV cache. `load_engine` makes one."""
+
+    decoder: Decoder
     cache: KVCache
-    windows: list[int | None]
     vocab_size: int
     max_context: int
     kernel: str
@@ -60,14 +60,23 @@ class Engine:
         count = self.tuning.tensor_parallel if self.device.type == "cuda" else 0
         return [torch.cuda.get_device_properties(self.device.index + n) for n in range(count)]
 
+    @property
+    def has_lost_a_rank(self) -> bool:
+        return self.followers is not None and self.followers.have_failed
+
+    def check_ranks(self) -> None:
+        """Raises FatalError if another rank has failed."""
+        if self.followers:
+            self.followers.check()
+
     def close(self) -> None:
         if self.followers:
             self.followers.close()
 
     @torch.no_grad()
     def run(self, chunks: list[Chunk]) -> list[Tensor]:
-        """One forward pass. Gives each chunk its logit rows, in float32 on the device."""
-        batch = Batch(self.cache, self.windows)
+        """Runs one pass. Gives each chunk its logit rows, in float32 on the device."""
+        batch = Batch(self.cache)
         for chunk in chunks:
             batch.add(chunk)
         batch.moves = self.cache.settle()  # last, so that other ranks are sure to hear of them

@@ -34,12 +34,15 @@ class Deferred(Generic[T]):
         return Deferred(self.tensors, lambda *lists: step(self.finish(*lists)), self.rows)
 
     def get(self) -> T:
-        """By transfers of its own."""
+        """Gives the value now, with a transfer for each tensor."""
         return self.finish(*(tensor[self.rows].tolist() for tensor in self.tensors))
 
 
 def download(values: Sequence[Deferred[T]], device: torch.device) -> list[Callable[[], T]]:
-    """One transfer for all, which waits for the device even with none. Gives their `finish`."""
+    """Fetches all values in one transfer, and gives for each a call that finishes it.
+
+    It waits for the device even if there are no values.
+    """
     tensors = {id(tensor): tensor for value in values for tensor in value.tensors}
     parts = [_bytes_of(tensor) for tensor in tensors.values()]
     joined = torch.cat(parts) if parts else torch.empty(1, dtype=torch.uint8, device=device)

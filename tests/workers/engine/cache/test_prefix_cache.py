@@ -15,7 +15,7 @@ def load(folder, num_pages, **settings):
     return models.load(folder, kv_cache_gb=(num_pages * PAGE_SIZE + 1) * 512 / 1e9, **settings)
 
 
-def read(engine, folder, sequence, base, tokens):
+def prefill(engine, folder, sequence, base, tokens):
     """Returns the rows that it took, or None if there was no room."""
     sequence.commit(base, tokens)
     sequence.borrow()
@@ -28,12 +28,12 @@ def read(engine, folder, sequence, base, tokens):
 
 
 def rows_for(engine, folder, tokens, salt=""):
-    num_rows = read(engine, folder, sequence := Sequence(engine.cache, salt), 0, tokens)
+    num_rows = prefill(engine, folder, sequence := Sequence(engine.cache, salt), 0, tokens)
     sequence.evict()
     return num_rows
 
 
-def test_whole_pages_of_a_prefix_are_not_read_again(tiny):
+def test_whole_pages_of_a_prefix_are_not_prefilled_again(tiny):
     engine = load(tiny, 64)
     assert rows_for(engine, tiny, PREFIX) == 50
     assert rows_for(engine, tiny, [*PREFIX, 7]) == 3
@@ -67,6 +67,7 @@ def crowded(request, tiny):
 def test_sequences_that_share_and_rewrite_pages_never_disturb_each_other(tiny, crowded, data):
     engine = crowded
     sequences = [Sequence(engine.cache) for _ in range(3)]
+    num_run = 0
     for _ in range(10):
         sequence = data.draw(st.sampled_from(sequences))
         if data.draw(st.integers(0, 4)) == 0:
@@ -74,14 +75,16 @@ def test_sequences_that_share_and_rewrite_pages_never_disturb_each_other(tiny, c
         length = data.draw(st.sampled_from([15, 16, 17, 32, 33, 48, 50]))
         tokens = PREFIX[:length]
         tokens[data.draw(st.sampled_from([0, 14, -1]))] += data.draw(st.integers(0, 1))
-        read(engine, tiny, sequence, 0, tokens)
+        num_run += prefill(engine, tiny, sequence, 0, tokens) is not None
+    assert num_run > 0  # a prefill that finds no room checks nothing
     for sequence in sequences:
         sequence.evict()
     assert engine.cache.pages.num_free == 8
 
 
 def test_without_runs_no_more_pages_are_ever_touched_than_are_held():
-    pool, highest = Pages(1000, idle_share=0.1, needs_runs=False), 0
+    pool = Pages(1000, idle_share=0.1, needs_runs=False)
+    highest = 0
     for request in range(200):
         pages = []
         assert pool.grow(pages, (1 + request % 20) * PAGE_SIZE)

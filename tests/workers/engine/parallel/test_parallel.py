@@ -18,16 +18,18 @@ from specfleet_common.model.families import SUPPORTED
 from specfleet_common.protocol.tuning import Tuning
 from specfleet_common.settings import TargetSettings
 from specfleet_workers.engine import loading
-from specfleet_workers.engine.backends.cuda import choice
+from specfleet_workers.engine.backends.cuda import tuning
+from specfleet_workers.engine.batch import Batch
 from specfleet_workers.engine.cache.sequence import Sequence
-from specfleet_workers.engine.parallel import wire
-from specfleet_workers.engine.parallel.ranks import FileStore, Ranks
-from specfleet_workers.engine.weights.checkpoint import read_checkpoint
+from specfleet_workers.engine.models.stock import ATTENTION
+from specfleet_workers.engine.parallel.ranks import Ranks
+from specfleet_workers.engine.weights.checkpoint import CheckpointSource
 from tests.support import models
 from tests.support.command import alive
 from tests.support.fleet import Fleet, wait_until
 from tests.support.passes import rounds_equal_transformers, run
 
+CPU = torch.device("cpu")
 LLAMA_WITH_BIASES = {"attention_bias": True, "mlp_bias": True}
 
 
@@ -35,13 +37,12 @@ class Threads(Ranks):
     """Ranks that take no process to start, so that every architecture can be tried."""
 
     def __init__(self, rank, shared, barrier):
-        self.rank, self.size, self._shared, self._barrier = rank, len(shared), shared, barrier
+        super().__init__(CPU, rank, len(shared))
+        self._shared = shared
+        self._barrier = barrier
 
     def exchange(self, text):
         return [text]
-
-    def end_turn(self):
-        pass
 
     def sum(self, tensor):
         return torch.stack(self._all(tensor)).sum(0)
@@ -68,12 +69,11 @@ class Threads(Ranks):
 def test_each_plan_gives_the_logits_of_transformers(family, overrides, size, tmp_path):
     folder = models.save(models.random_model(family, **overrides), tmp_path)
     settings = TargetSettings(model_name=folder, kv_cache_gb=0.001, kernel="portable")
-    shared, barrier, card = [None] * size, threading.Barrier(size), load_card(settings)
+    card = load_card(settings)
+    shared, barrier = [None] * size, threading.Barrier(size)
     first, *others = (
         loading._build(
-            read_checkpoint(settings),
-            *(card, settings, torch.device("cpu"), Threads(rank, shared, barrier)),
-            drafter=False,
+            CheckpointSource(settings, ATTENTION), card, settings, Threads(rank, shared, barrier)
         )
         for rank in range(size)
     )
@@ -84,12 +84,14 @@ def test_each_plan_gives_the_logits_of_transformers(family, overrides, size, tmp
 
     def follow(engine, message):
         with torch.no_grad():
-            engine.decoder(wire.rebuild(message, engine.cache, engine.windows))
+            engine.decoder(Batch.from_message(message, engine.cache))
 
     def lead(batch):
-        for engine in others:
-            pool.submit(follow, engine, wire.describe(batch))
-        return first.decoder(batch)
+        passes = [pool.submit(follow, engine, batch.to_message()) for engine in others]
+        logits = first.decoder(batch)
+        for followed in passes:
+            followed.result()  # raises what that rank did
+        return logits
 
     with ThreadPoolExecutor(size) as pool:
         engine = replace(first, decoder=lead, vocab_size=card.config.vocab_size)
@@ -116,15 +118,20 @@ def test_too_few_gpus_are_named(tiny):
 
 def test_two_gloo_ranks_equal_one_on_the_tuned_path_and_fail_together(interpreter, tiny):
     engine = models.load(tiny, tensor_parallel=2, graph_rows=16)
-    with closing(engine.followers):
+    with closing(engine):
         assert engine.tuning == Tuning(True, (1, 8, 16), tensor_parallel=2)
         rounds_equal_transformers(tiny, engine)
 
         (follower,) = engine.followers.processes
         (sequence := Sequence(engine.cache)).commit(0, [5, 6])
+        engine.check_ranks()
+        assert not engine.has_lost_a_rank
         follower.kill()
         with pytest.raises(FatalError, match="rank 1 was killed by signal 9"):
             run(engine, [sequence])
+        assert engine.has_lost_a_rank
+        with pytest.raises(FatalError, match="rank 1 was killed by signal 9"):
+            engine.check_ranks()
     assert not engine.followers.folder.exists()
 
 
@@ -136,25 +143,26 @@ def test_a_part_that_is_broken_on_one_rank_is_switched_off_on_both(
     monkeypatch.setenv("TRITON_INTERPRET", "0")  # this process has read it already
     folder = models.save(models.random_model("mixtral"), tmp_path)
     engine = models.load(folder, tensor_parallel=2, attention="paged")
-    with closing(engine.followers):
+    with closing(engine):
         assert "TRITON_INTERPRET" in engine.tuning.switched_off["paged attention"]
         rounds_equal_transformers(folder, engine)
 
 
-def test_a_rank_that_is_left_waiting_in_the_trial_gives_its_cause(tmp_path, monkeypatch):
+def test_a_rank_that_is_left_waiting_in_the_trial_gives_its_cause(monkeypatch):
     def fail():
         raise torch.OutOfMemoryError("CUDA out of memory")
 
-    ranks = Ranks()
-    ranks.size, ranks._store, ranks._check = 2, FileStore(str(tmp_path / "store"), 2), lambda: None
-    monkeypatch.setattr(choice, "_PATIENCE_S", 0)
+    ranks = Ranks(CPU, size=2)  # the other never answers
+    monkeypatch.setattr(tuning, "_PATIENCE_S", 0)
     with pytest.raises(FatalError, match=r"on rank 0 alone.*CUDA out of memory"):
-        choice._on_all_ranks(ranks, fail)
+        tuning._on_all_ranks(ranks, fail)
 
 
 def test_a_rank_that_cannot_load_says_why(tiny, monkeypatch):
     send = loading.Followers._send
-    monkeypatch.setattr(loading.Followers, "_send", lambda own, m: send(own, m | {"device": "tpu"}))
+    monkeypatch.setattr(
+        loading.Followers, "_send", lambda self, m: send(self, m | {"device": "tpu"})
+    )
     with pytest.raises(FatalError, match="rank 1 failed: 1 validation error"):
         models.load(tiny, tensor_parallel=2)
 
@@ -173,6 +181,10 @@ def test_a_leader_that_is_stuck_in_a_collective_still_ends():
     assert b"rank 1 was killed by signal 9" in ended.stdout + ended.stderr
 
 
+def remote_ports(process):
+    return {link.raddr.port for link in process.net_connections() if link.raddr}
+
+
 @pytest.mark.parametrize("victim", ["follower", "leader"])
 def test_the_worker_leaves_as_a_whole_and_its_stream_goes_on(real_redis, roomy, victim):
     request = {"prompt": "red", "ignore_eos": True, "seed": 1, "temperature": 1}
@@ -185,11 +197,12 @@ def test_the_worker_leaves_as_a_whole_and_its_stream_goes_on(real_redis, roomy, 
         fleet.callback(leader.kill)
         fleet.send(id="long", **request)
         wait_until(lambda: len(fleet.entries("long")) > 8)
-        (member,) = (own for own in fleet.members() if own["role"] == "target")
+        (member,) = (m for m in fleet.members() if m["role"] == "target")
         assert (member["pid"], member["tuning"]["tensor_parallel"]) == (leader.pid, 2)
         (follower,) = psutil.Process(leader.pid).children()
         port = int(real_redis.rpartition(":")[2])
-        assert not any(own.raddr[1:] == (port,) for own in follower.net_connections())
+        assert port in remote_ports(psutil.Process(leader.pid))
+        assert port not in remote_ports(follower)
 
         (follower if victim == "follower" else leader).kill()
         errors = leader.communicate(timeout=60)[1]
@@ -197,7 +210,7 @@ def test_the_worker_leaves_as_a_whole_and_its_stream_goes_on(real_redis, roomy, 
         if victim == "follower":
             assert leader.returncode == 1
             assert errors.endswith("error: rank 1 was killed by signal 9\n")
-            assert [own["role"] for own in fleet.members()] == ["orchestrator"]
+            assert [m["role"] for m in fleet.members()] == ["orchestrator"]
 
         before = len(fleet.entries("long"))
         fleet.add_worker("target")

@@ -5,21 +5,14 @@ import time
 
 import structlog
 import torch
+from torch import Tensor
 
 from specfleet_common.errors import FatalError, first_line
-from specfleet_workers.engine.backends.torch.kernels import (
-    FP16,
-    INT8,
-    NATIVE,
-    NATIVE_INT8,
-    ONEDNN,
-    PORTABLE,
-    Kernel,
-    Linear,
-)
+from specfleet_workers.engine.backends.torch.kernels import PORTABLE
+from specfleet_workers.engine.weights.packing import Linear, LinearKernel
 
-# A pass streams its weights from memory, so the trial's should overflow the processor's caches.
-MAX_TRIAL_WEIGHTS = 2**25
+# A pass streams its weights from memory, so the probe's should overflow the processor's caches.
+_MAX_PROBE_WEIGHTS = 2**25
 _ROWS = (1, 8)
 _REPEATS = 7
 # Kernels are listed smallest first. A later one has to win by more than a busy machine's noise.
@@ -28,21 +21,13 @@ _MARGIN = 1.5
 log = structlog.get_logger()
 
 
-def candidates(device: torch.device, dtype: torch.dtype, *, lossy: bool) -> list[Kernel]:
-    if device.type != "cpu":
-        return [PORTABLE]
-    if dtype != torch.float32:
-        return [ONEDNN, PORTABLE]
-    return [*([NATIVE_INT8, INT8] if lossy else [NATIVE]), FP16, ONEDNN, PORTABLE]
-
-
 def rank_kernels(
-    kernels: list[Kernel], wanted: str, dtype: torch.dtype, width: int, num_weights: int
-) -> list[Kernel]:
-    """Those that work, best first. A matrix takes the first that holds it; the last holds any."""
+    kernels: list[LinearKernel], wanted: str, dtype: torch.dtype, width: int, num_weights: int
+) -> list[LinearKernel]:
+    """Gives the kernels that work, best first, or with `wanted` first."""
     if wanted == "portable" or (wanted == "auto" and kernels == [PORTABLE]):
         return [PORTABLE]
-    height = max(width, min(num_weights, MAX_TRIAL_WEIGHTS) // width)
+    height = max(width, min(num_weights, _MAX_PROBE_WEIGHTS) // width)
     random = torch.Generator().manual_seed(0)
     weight = torch.randn(height, width, generator=random).half().to(dtype)
     x = torch.randn(max(_ROWS), width, generator=random).to(dtype)
@@ -65,12 +50,13 @@ def rank_kernels(
     return ranked
 
 
-def _working(kernels: list[Kernel], weight: torch.Tensor, x: torch.Tensor) -> dict[Kernel, Linear]:
-    """Operators are missing from some builds of torch, and wrong on some processors."""
-    linears = {PORTABLE: PORTABLE.pack(weight, None)}
-    if kernels == [PORTABLE]:
-        return linears
-    expected = linears[PORTABLE](x).float()
+def _working(kernels: list[LinearKernel], weight: Tensor, x: Tensor) -> dict[LinearKernel, Linear]:
+    """Packs `weight` for each kernel that gives the right sums.
+
+    Operators are missing from some builds of torch, and wrong on some processors.
+    """
+    linears = {}
+    expected = PORTABLE.pack(weight, None)(x).float()
     for kernel in kernels:
         try:
             linear = kernel.pack(weight, None)
@@ -82,11 +68,11 @@ def _working(kernels: list[Kernel], weight: torch.Tensor, x: torch.Tensor) -> di
             linears[kernel] = linear
         else:
             log.warning("kernel gives wrong sums", kernel=kernel.name, error=error)
-    return {kernel: linears[kernel] for kernel in kernels if kernel in linears}
+    return linears
 
 
-def _time(linears: dict[Kernel, Linear], x: torch.Tensor) -> dict[Kernel, float]:
-    """Taking turns evicts each one's weights, and spreads any noise over all."""
+def _time(linears: dict[LinearKernel, Linear], x: Tensor) -> dict[LinearKernel, float]:
+    """Times each kernel. Taking turns evicts each one's weights, and spreads noise over all."""
     best = {(kernel, rows): math.inf for rows in _ROWS for kernel in linears}
     for _ in range(_REPEATS):
         for kernel, rows in best:

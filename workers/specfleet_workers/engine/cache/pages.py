@@ -20,7 +20,7 @@ def slot_of(pages: list[int], index: int) -> int:
 
 
 def runs_of(pages: list[int], num_tokens: int) -> list[slice]:
-    """The slots of a sequence's first `num_tokens`, as few unbroken runs."""
+    """Gives the slots of a sequence's first `num_tokens`, as few unbroken runs."""
     runs = []
     for _, group in groupby(enumerate(pages[: pages_for(num_tokens)]), lambda p: p[1] - p[0]):
         run = list(group)
@@ -36,10 +36,14 @@ def digest_of(before: bytes, tokens: list[int]) -> bytes:
 
 
 class Pages:
-    """A page is free, in use by one or more sequences, or idle: unused, but kept for its prefix."""
+    """The allocator of a cache's pages, and its prefix cache.
+
+    A page is free, in use by one or more sequences, or idle: unused, but kept for its prefix. With
+    `needs_runs`, a sequence's pages lie side by side where they can. Without it the lowest free
+    page is next, which touches the least memory.
+    """
 
     def __init__(self, num_pages: int, idle_share: float, *, needs_runs: bool = True) -> None:
-        """Without `needs_runs` the lowest free page is next, which touches the least memory."""
         self._needs_runs = needs_runs
         self._taken = bytearray(num_pages)
         self._users: Counter[int] = Counter()
@@ -53,7 +57,7 @@ class Pages:
 
     @property
     def num_free(self) -> int:
-        """With the idle ones, which give way to anyone."""
+        """The pages that `grow` can take: the free and the idle ones."""
         return len(self._taken) - len(self._users)
 
     def num_held_only_by(self, tables: list[list[int]]) -> int:
@@ -77,7 +81,7 @@ class Pages:
         return True
 
     def free(self, pages: list[int], keep: int = 0) -> None:
-        """The last first, so that a prefix is forgotten from its end."""
+        """Gives back the pages after `keep`, last first, so a prefix is lost from its end."""
         while len(pages) > keep:
             self._users[page := pages.pop()] -= 1
             if self._users[page]:

@@ -8,7 +8,10 @@ from specfleet_workers.engine.cache.pages import PAGE_SIZE, digest_of, slot_of
 
 
 class Sequence:
-    """Its slots hold the committed tokens in order, then the tree's nodes in order."""
+    """A request's tokens and tree, and the pages that hold their KV.
+
+    Its slots hold the committed tokens in order, then the tree's nodes in order.
+    """
 
     def __init__(self, cache: KVCache, salt: str = "") -> None:
         self.tokens: list[int] = []
@@ -27,7 +30,7 @@ class Sequence:
     def commit(self, base: int, tokens: list[int]) -> None:
         """Makes the context its first `base` tokens, then `tokens`, and drops the tree.
 
-        Nodes that spell the new tokens keep their KV, which moves up behind the prefix.
+        Nodes that match the new tokens keep their KV, which moves up behind the prefix.
         The last token is always left without, because its row gives the root's logits.
         """
         pairs = zip(self.tokens[base:], tokens, strict=False)
@@ -40,12 +43,13 @@ class Sequence:
             self.num_cached = min(self.num_cached, base + num_same)
         self.tokens[base:] = tokens
         self.num_cached = min(self.num_cached, len(self.tokens) - 1)
-        self.tree, self.num_cached_nodes = TokenTree(), 0
+        self.tree = TokenTree()
+        self.num_cached_nodes = 0
         if self.num_cached < self._num_shared_pages * PAGE_SIZE:
             self._keep_pages(self.num_cached // PAGE_SIZE)
 
     def reroot(self, tokens: list[int]) -> bool:
-        """If `tokens` all have KV in the tree, commits them and keeps what lies below them."""
+        """Commits `tokens` and keeps the tree below them, if they all have KV in the tree."""
         path = self._cached_path(tokens)
         if not tokens or len(path) < len(tokens):
             return False
@@ -74,7 +78,7 @@ class Sequence:
         return self._cache.pages.grow(self.pages, len(self.tokens) + num_nodes)
 
     def advance(self, num_tokens: int, num_nodes: int) -> None:
-        """After a pass has given them their KV."""
+        """Records that a pass has given these their KV, and publishes the pages that filled."""
         self.num_cached += num_tokens
         self.num_cached_nodes += num_nodes
         while (self._num_shared_pages + 1) * PAGE_SIZE <= self.num_cached:
@@ -103,8 +107,6 @@ class Sequence:
 
     def _keep(self, nodes: list[int]) -> None:
         """Moves the KV of `nodes` up behind the committed tokens."""
-        sources, destinations = (
-            [slot_of(self.pages, len(self.tokens) + node) for node in own]
-            for own in (nodes, range(len(nodes)))
-        )
+        sources = [slot_of(self.pages, len(self.tokens) + node) for node in nodes]
+        destinations = [slot_of(self.pages, len(self.tokens) + n) for n in range(len(nodes))]
         self._cache.move(sources, destinations)

@@ -1,1 +1,1 @@
-"""The decoders: what a pass computes."""
+"""The models: what a pass computes, apart from its attention. Each is a `batch.Model`."""

@@ -2,34 +2,70 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor, nn
+from transformers import AttentionInterface
 
-from specfleet_workers.engine.backends.torch.attention import Attend, TorchDecoder
-from specfleet_workers.engine.batch import Tensors
-from specfleet_workers.engine.weights.packing import PackedLinear, Packer, matrices
+from specfleet_common.model.families import family_of
+from specfleet_workers.engine.batch import Attend, Tensors
+from specfleet_workers.engine.weights.packing import Linear, Packer
+from specfleet_workers.engine.weights.source import matrix_sizes
+
+ATTENTION = "specfleet"  # the name of `_attention` in transformers' registry
 
 
-class StockDecoder(TorchDecoder):
-    def __init__(self, model: Any, packer: Packer) -> None:
-        linears = matrices(model)
+class StockModel:
+    """A `Model` for any family: the source's skeleton, filled with packed weights."""
+
+    def __init__(self, packer: Packer) -> None:
+        model = packer.source.skeleton
+        sizes = matrix_sizes(packer.source)
         # Largest first: its float32 copy then comes while the least is in memory.
-        names = sorted(linears, key=lambda name: -linears[name].weight.numel())
-        for name, linear in zip(names, packer.pack([[linears[n]] for n in names]), strict=True):
-            model.set_submodule(name, PackedLinear(linear))
-        for name, module in list(model.named_modules()):
-            if isinstance(module, nn.Embedding):
-                model.set_submodule(name, packer.embedding(module))
+        paths = sorted(sizes, key=lambda path: -sizes[path])
+        for path, linear in zip(paths, packer.pack([[path] for path in paths]), strict=True):
+            model.set_submodule(path, _PackedLayer(linear))
+        for key in list(packer.source.tensors):
+            path, _, name = key.rpartition(".")
+            if isinstance(module := model.get_submodule(path), nn.Embedding):
+                model.set_submodule(path, _PackedLayer(_embedding(path, packer)))
             else:
-                packer.place_own([module])
-        self._model = model
+                setattr(module, name, nn.Parameter(packer.place(key), requires_grad=False))
+        self._model = model.to(packer.device)  # its buffers
 
-    def forward(self, tensors: Tensors, attend: Attend) -> Tensor:
-        output = self._model(
+    def __call__(self, tensors: Tensors, attend: Attend) -> Tensor:
+        logits: Tensor = self._model(
             input_ids=tensors.tokens[None],
             position_ids=tensors.positions[None],
             use_cache=False,
             logits_to_keep=tensors.logit_rows,
             attend=attend,
-        )
-        logits: Tensor = output.logits[0]
-        return logits
+        ).logits
+        return logits[0]
+
+
+class _PackedLayer(nn.Module):
+    """A packed matrix or embedding, in the place of transformers' module."""
+
+    def __init__(self, linear: Linear) -> None:
+        super().__init__()
+        self.forward = linear
+
+
+def _embedding(path: str, packer: Packer) -> Linear:
+    embed = packer.embedding(path)
+    if not family_of(config := packer.source.skeleton.config).scales_embedding:
+        return embed
+    scale = torch.tensor(config.hidden_size**0.5).to(packer.device, packer.dtype)
+    return lambda tokens: embed(tokens) * scale
+
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, mask: None, **options: Any
+) -> tuple[Tensor, None]:
+    """Hands a layer's attention to the `attend` that the model was called with."""
+    scale, softcap = options["scaling"], options.get("softcap")
+    output = options["attend"](module.layer_idx, query[0], key[0], value[0], scale, softcap)
+    return output[None], None
+
+
+AttentionInterface.register(ATTENTION, _attention)

@@ -5,7 +5,6 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,8 +15,7 @@ from torch import Tensor
 
 from specfleet_common.errors import FatalError, ending_of, first_line
 from specfleet_common.settings import TargetSettings
-from specfleet_workers.engine.batch import Batch
-from specfleet_workers.engine.parallel import wire
+from specfleet_workers.engine.batch import Batch, Decoder
 
 # How long a worker that has lost a rank may take to leave in order.
 _LEAVE_S = 5.0
@@ -28,23 +26,28 @@ log = structlog.get_logger()
 
 
 class Followers:
+    """The processes of the other ranks. If one of them dies, the worker ends."""
+
     def __init__(self, settings: TargetSettings) -> None:
         self._folder = tempfile.TemporaryDirectory(
             prefix="specfleet-ranks-", ignore_cleanup_errors=True
         )
         self.folder = Path(self._folder.name)
-        self._failure, self._has_failed, self._is_closed = "", threading.Event(), threading.Event()
+        self._failure = ""
+        self._has_failed = threading.Event()
+        self._is_closed = threading.Event()
         # -P keeps the working directory off the path, where a user's file could hide a library.
-        command = [sys.executable, "-P", "-m", f"{__package__}.follower", str(self.folder)]
+        command = [sys.executable, "-P", "-m", "specfleet_workers.engine.follower"]
         self.processes = [
             subprocess.Popen(
-                [*command, str(rank)],
+                [*command, str(self.folder), str(rank)],
                 stdin=subprocess.PIPE,  # its end tells a follower that we are gone
                 stdout=subprocess.PIPE,  # for its last words
                 process_group=0,  # Ctrl-C and a hang-up reach us alone
             )
             for rank in range(1, settings.tensor_parallel)
         ]
+        self._pipes = [process.stdin for process in self.processes if process.stdin]
         for rank, process in enumerate(self.processes, 1):
             threading.Thread(target=self._watch, args=(rank, process), daemon=True).start()
         self._send(settings.model_dump(mode="json"))
@@ -57,11 +60,13 @@ class Followers:
         if self.have_failed:
             raise FatalError(self._failure)
 
-    def leading(self, decoder: Callable[[Batch], Tensor]) -> Callable[[Batch], Tensor]:
+    def leading(self, decoder: Decoder) -> Decoder:
+        """Wraps a decoder, so that the followers run each batch with it."""
+
         def decode(batch: Batch) -> Tensor:
             self.check()
             try:
-                self._send(wire.describe(batch))
+                self._send(batch.to_message())
                 return decoder(batch)
             except Exception as error:
                 self._has_failed.wait(_CAUSE_S)
@@ -73,12 +78,11 @@ class Followers:
 
     def close(self) -> None:
         self._is_closed.set()
-        for process in self.processes:
+        for process, pipe in zip(self.processes, self._pipes, strict=True):
             process.kill()  # it holds nothing but caches
             process.wait()
-            assert process.stdin
             with suppress(OSError):
-                process.stdin.close()
+                pipe.close()
         # NCCL would wait for the dead and for every graph. It ends with this process instead.
         if dist.is_initialized() and dist.get_backend() == "gloo":
             dist.destroy_process_group()
@@ -86,10 +90,9 @@ class Followers:
 
     def _send(self, message: object) -> None:
         data = msgpack.packb(message)
-        for process in self.processes:
-            assert process.stdin
-            process.stdin.write(data)
-            process.stdin.flush()
+        for pipe in self._pipes:
+            pipe.write(data)
+            pipe.flush()
 
     def _watch(self, rank: int, process: "subprocess.Popen[bytes]") -> None:
         assert process.stdout

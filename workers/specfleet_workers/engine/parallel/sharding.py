@@ -5,128 +5,115 @@ so that the parts run on our own kernels and in graphs.
 """
 
 import re
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
+from functools import partial
 
 import torch
-from torch import Tensor, nn
 
-from specfleet_workers.engine.backends.torch.kernels import Linear
 from specfleet_workers.engine.parallel.ranks import Ranks
-from specfleet_workers.engine.weights.packing import Join, Joins
+from specfleet_workers.engine.weights.packing import Join, Linear
+from specfleet_workers.engine.weights.source import WeightSource
 
+# The plan's styles, by what they cut: a weight's first dimension, its second, or nothing.
+_COLUMNS = ("colwise", "colwise_gather_output", "embedding_rowwise")
+_ROWS = ("rowwise", "rowwise_split_input")
+_WHOLE = "replicated_with_grad_allreduce"
+_EXPERTS = "ep_dispatch_experts"
 _MOST_SUGGESTED = 16
 
 
-def check_split(model: Any, size: int) -> None:
-    name = model.config.model_type
-    if not model.tp_plan:
+def check_split(source: WeightSource, size: int) -> None:
+    """Raises ValueError, with the sizes that would do, if `size` ranks cannot share the model."""
+    name = source.skeleton.config.model_type
+    if not source.skeleton.tp_plan:
         raise ValueError(f"transformers has no plan for splitting {name} among ranks")
     counts: dict[str, int] = {}
-    for path, module, style in _planned(model):
-        if style not in _STYLES:
+    for path, style in _planned(source):
+        if style not in (*_COLUMNS, *_ROWS, _WHOLE, _EXPERTS):
             raise ValueError(f"its plan for {name} has the style {style!r}, which is not supported")
         # These go in pairs, and a head has to stay whole. The other styles can be left out.
         if style == "colwise":
-            owner, _, own = path.rpartition(".")
-            head_dim = getattr(model.get_submodule(owner), "head_dim", None)
-            unit = "heads" if own == "q_proj" else "KV heads" if head_dim else "inner width"
-            counts[unit] = len(module.weight) // (head_dim or 1)
-        elif style == "ep_dispatch_experts":
-            counts["experts' inner width"] = module.down_proj.shape[-1]
+            owner, _, layer = path.rpartition(".")
+            head_dim = getattr(source.skeleton.get_submodule(owner), "head_dim", None)
+            unit = "heads" if layer == "q_proj" else "KV heads" if head_dim else "inner width"
+            counts[unit] = len(source.tensors[f"{path}.weight"]) // (head_dim or 1)
+        elif style == _EXPERTS:
+            counts["experts' inner width"] = source.tensors[f"{path}.down_proj"].shape[-1]
     for unit, count in counts.items():
         if count % size:
             sizes = range(1, _MOST_SUGGESTED + 1)
-            fitting = [str(n) for n in sizes if not any(own % n for own in counts.values())]
+            fitting = [str(n) for n in sizes if not any(other % n for other in counts.values())]
             raise ValueError(
                 f"tensor_parallel {size} does not divide its {unit} ({count}); "
                 f"these would do: {', '.join(fitting)}"
             )
 
 
-def num_head_parts(model: Any, size: int) -> int:
-    """Phi-3's plan gathers its joined q, k and v, so that every rank attends with all heads."""
-    is_split = any(p.endswith("k_proj") and s == "colwise" for p, _, s in _planned(model))
+def num_head_parts(source: WeightSource, size: int) -> int:
+    """Gives the number of shares that the heads are split into.
+
+    Phi-3's plan gathers its joined q, k and v, so that every rank attends with all heads.
+    """
+    is_split = any(p.endswith("k_proj") and style == "colwise" for p, style in _planned(source))
     return size if is_split else 1
 
 
-def shard(model: Any, ranks: Ranks) -> Joins:
-    """The weights become views, so that a rank reads only its own part of a mapped file."""
-    joins = {module: _STYLES[style](module, ranks) for _, module, style in _planned(model)}
-    return {module: join for module, join in joins.items() if join}
+def shard(source: WeightSource, ranks: Ranks) -> dict[str, Join]:
+    """Leaves the source with this rank's part, and gives the join of each layer that needs one.
+
+    The weights become views, so that a rank reads only its part of a mapped file.
+    """
+    joins: dict[str, Join] = {}
+    for path, style in _planned(source):
+        if style == _EXPERTS:
+            _split_experts(source, path, ranks)
+        elif style in _COLUMNS + _ROWS and (size := _split(source, path, style, ranks)):
+            joins[path] = partial(_join, style, ranks, size)
+    return joins
 
 
-def _planned(model: Any) -> Iterator[tuple[str, Any, str]]:
-    plan = model.tp_plan | (model.ep_plan or {})
-    for path, module in model.named_modules():
+def _planned(source: WeightSource) -> Iterator[tuple[str, str]]:
+    plan = source.skeleton.tp_plan | (source.skeleton.ep_plan or {})
+    for path, _ in source.skeleton.named_modules():
         if style := plan.get(re.sub(r"\.\d+\.", ".*.", path)):
-            yield path, module, style
+            yield path, style
 
 
-def _keep(module: Any, name: str, tensor: Tensor) -> None:
-    setattr(module, name, nn.Parameter(tensor, requires_grad=False))
+def _split(source: WeightSource, path: str, style: str, ranks: Ranks) -> int:
+    """Keeps this rank's part of a layer, and gives its size. It is 0 if the layer stays whole."""
+    weight, bias = f"{path}.weight", f"{path}.bias"
+    dim = 1 if style in _ROWS else 0
+    if source.tensors[weight].shape[dim] % ranks.size:
+        return 0
+    source.tensors[weight] = ranks.part(source.tensors[weight], dim)
+    if style in _COLUMNS and bias in source.tensors:
+        source.tensors[bias] = ranks.part(source.tensors[bias], 0)
+    elif ranks.rank:
+        source.tensors.pop(bias, None)  # the sum needs it once
+    return source.tensors[weight].shape[dim]
 
 
-def _whole(module: Any, ranks: Ranks) -> None:
-    return None
+def _join(style: str, ranks: Ranks, size: int, part: Linear) -> Linear:
+    """Makes the layer that the model expects from this rank's part of it."""
+    if style == "rowwise":
+        return lambda x: ranks.sum(part(x))
+    if style == "rowwise_split_input":
+        return lambda x: ranks.sum(part(ranks.part(x, -1).contiguous()))
+    if style == "colwise_gather_output":
+        return lambda x: ranks.side_by_side(part(x))
+    if style == "embedding_rowwise":  # each token is looked up by the rank that holds it
+        return lambda ids: ranks.sum(part(ids % size) * (ids // size == ranks.rank)[..., None])
+    return part  # "colwise": a "rowwise" layer takes the part as it is
 
 
-def _columns(module: Any, ranks: Ranks) -> None:
-    for name, parameter in list(module.named_parameters()):
-        _keep(module, name, ranks.part(parameter.detach(), 0))
+def _split_experts(source: WeightSource, path: str, ranks: Ranks) -> None:
+    """Keeps a part of each expert, so that the ranks' work is equal and static.
 
-
-def _rows(module: Any, ranks: Ranks) -> Join:
-    _keep(module, "weight", ranks.part(module.weight.detach(), 1))
-    if ranks.rank:
-        module.bias = None  # the sum needs it once
-    return lambda linear: lambda x: ranks.sum(linear(x))
-
-
-def _gathered_columns(module: Any, ranks: Ranks) -> Join | None:
-    if len(module.weight) % ranks.size:
-        return None
-    _columns(module, ranks)
-    return lambda linear: lambda x: ranks.side_by_side(linear(x))
-
-
-def _rows_of_whole_input(module: Any, ranks: Ranks) -> Join | None:
-    if module.weight.shape[1] % ranks.size:
-        return None
-    summed = _rows(module, ranks)
-    return lambda linear: summed(lambda x: linear(ranks.part(x, -1).contiguous()))
-
-
-def _embedding(module: Any, ranks: Ranks) -> Join | None:
-    if len(module.weight) % ranks.size:
-        return None
-    _columns(module, ranks)
-    module.padding_idx, size = None, len(module.weight)
-
-    def join(embed: Linear) -> Linear:
-        def look_up(tokens: Tensor) -> Tensor:
-            is_own = tokens // size == ranks.rank
-            return ranks.sum(embed(tokens % size) * is_own[..., None])
-
-        return look_up
-
-    return join
-
-
-def _experts(module: Any, ranks: Ranks) -> None:
-    """The plan deals whole experts out. A part of each keeps the ranks' work equal and static."""
-    halves = module.gate_up_proj.detach().chunk(2, 1)
-    _keep(module, "gate_up_proj", torch.cat([ranks.part(half, 1) for half in halves], 1))
-    _keep(module, "down_proj", ranks.part(module.down_proj.detach(), 2))
-    module.register_forward_hook(lambda _module, _inputs, output: ranks.sum(output))
-
-
-_STYLES: dict[str, Callable[[Any, Ranks], Join | None]] = {
-    "colwise": _columns,
-    "rowwise": _rows,
-    "colwise_gather_output": _gathered_columns,
-    "rowwise_split_input": _rows_of_whole_input,
-    "embedding_rowwise": _embedding,
-    "replicated_with_grad_allreduce": _whole,
-    "ep_dispatch_experts": _experts,
-}
+    The plan would deal out whole experts.
+    """
+    gate_up, down = f"{path}.gate_up_proj", f"{path}.down_proj"
+    halves = source.tensors[gate_up].chunk(2, 1)
+    source.tensors[gate_up] = torch.cat([ranks.part(half, 1) for half in halves], 1)
+    source.tensors[down] = ranks.part(source.tensors[down], 2)
+    experts = source.skeleton.get_submodule(path)
+    experts.register_forward_hook(lambda _module, _inputs, output: ranks.sum(output))

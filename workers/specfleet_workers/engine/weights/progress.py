@@ -11,9 +11,13 @@ _LOG_EVERY_S = 5.0
 log = structlog.get_logger()
 
 
-class Progress:
+class LoadingProgress:
+    """The count of a model's weights that have been packed, out of `total`."""
+
     def __init__(self, model_name: str, total: int, *, is_shown: bool) -> None:
-        self._model_name, self._total, self._done = model_name, total, 0
+        self._model_name = model_name
+        self._total = total
+        self._done = 0
         self._logged_at = time.monotonic()
         self._bar = tqdm(
             desc=f"Loading {model_name}",

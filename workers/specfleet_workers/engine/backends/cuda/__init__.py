@@ -1,1 +1,1 @@
-"""The path for GPUs: paged attention and graph tiers. Its logic runs on a CPU too."""
+"""The backend for GPUs: paged attention and graph tiers. Its logic runs on a CPU too."""

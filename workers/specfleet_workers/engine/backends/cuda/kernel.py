@@ -19,7 +19,7 @@ from specfleet_workers.engine.cache.pages import PAGE_SIZE
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
 
-# Otherwise the start-up trial's window would get another binary than the model's own.
+# Otherwise the start-up trial's window would get another binary than the model's.
 _jit: Callable[[Callable[..., Any]], Any] = triton.jit(do_not_specialize=["window"])
 
 _PAGE = tl.constexpr(PAGE_SIZE)
@@ -34,18 +34,18 @@ _LOWEST = tl.constexpr(-1e30)
 _JOINED = 256 if IS_INTERPRETED else 4
 
 
-class Kernel:
-    """For one shape of attention."""
+class AttentionKernel:
+    """The launcher of the two Triton kernels, with block sizes for one shape of attention."""
 
-    def __init__(self, num_heads: int, num_kv_heads: int, dim: int, dtype: torch.dtype) -> None:
-        group, dims_block = num_heads // num_kv_heads, max(16, triton.next_power_of_2(dim))
+    def __init__(self, group: int, num_kv_heads: int, dim: int, dtype: torch.dtype) -> None:
+        dims_block = max(16, triton.next_power_of_2(dim))
         # Blocks fit any card's shared memory. Without tensor cores they must fit its registers.
         is_old = not IS_INTERPRETED and triton.runtime.driver.active.get_current_target().arch < 80
         budget = 2**11 if is_old or dtype == torch.float32 else 2**13
         keys_block = min(64, max(16, budget // dims_block))
         rows_block = max(keys_block, triton.next_power_of_2(group))
         self.tile_rows: int = rows_block // group
-        self._sizes = {"num_heads": num_heads, "dim": dim, "dims_block": dims_block}
+        self._sizes = {"num_heads": group * num_kv_heads, "dim": dim, "dims_block": dims_block}
         self._blocks = {"group": group, "rows_block": rows_block, "keys_block": keys_block}
 
     def __call__(
@@ -82,7 +82,7 @@ class Kernel:
 def _describe(
     nodes: tl.tensor, key: tl.tensor, num_tokens: tl.tensor, is_real: tl.tensor
 ) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
-    """Each key's position, and the numbers of the nodes that see it. All of them see a token."""
+    """Gives each key's position, and the numbers of the nodes that see it. All see a token."""
     is_node = is_real & (key >= num_tokens)
     node = nodes + (key - num_tokens) * _NODE
     depth = tl.load(node, mask=is_node, other=0).to(tl.int32)
@@ -128,8 +128,8 @@ def _attend_to_part(
     lines, dims = tl.arange(0, rows_block), tl.arange(0, dims_block)
     is_row, is_dim = lines // group < num_rows, dims < dim
     row, head = first_row + lines // group, kv_head * group + lines % group
-    own_key = first_key + lines // group
-    own_position, own_number, _ = _describe(nodes, own_key, num_tokens, is_row)
+    row_key = first_key + lines // group
+    row_position, row_number, _ = _describe(nodes, row_key, num_tokens, is_row)
     q = tl.load(
         query + (head * head_stride + row * row_stride)[:, None] + dims[None, :] * dim_stride,
         mask=is_row[:, None] & is_dim[None, :],
@@ -159,10 +159,10 @@ def _attend_to_part(
             scores = softcap * (2 * tl.sigmoid(scores * (2 / softcap)) - 1)  # tanh
 
         position, first, end = _describe(nodes, key, num_tokens, is_key)
-        is_seen = is_key[None, :] & (key[None, :] <= own_key[:, None])
-        is_seen &= (first[None, :] <= own_number[:, None]) & (own_number[:, None] < end[None, :])
+        is_seen = is_key[None, :] & (key[None, :] <= row_key[:, None])
+        is_seen &= (first[None, :] <= row_number[:, None]) & (row_number[:, None] < end[None, :])
         # By position, not by slot: a node lies further along in the cache than in the text.
-        is_seen &= own_position[:, None] - position[None, :] < window
+        is_seen &= row_position[:, None] - position[None, :] < window
         scores = tl.where(is_seen, scores, float("-inf"))
 
         new_peak = tl.maximum(peak, tl.max(scores, 1))
@@ -202,13 +202,13 @@ def _join_parts(
     logs = tl.load(weights + place, mask=is_part, other=_LOWEST)
     shares = tl.exp(logs - tl.max(logs, 1)[:, None])
     shares /= tl.sum(shares, 1)[:, None]
-    own = tl.load(
+    part_means = tl.load(
         means + place[:, :, None] * dim + dims[None, None, :],
         mask=is_part[:, :, None] & is_dim[None, None, :],
         other=0.0,
     )
     tl.store(
         output + line[:, None] * dim + dims[None, :],
-        tl.sum(own * shares[:, :, None], 1).to(output.dtype.element_ty),
+        tl.sum(part_means * shares[:, :, None], 1).to(output.dtype.element_ty),
         mask=is_line[:, None] & is_dim[None, :],
     )

@@ -32,7 +32,9 @@ _MIN_PART_KEYS = 64
 
 
 @dataclass(frozen=True)
-class Layout:
+class BatchLayout:
+    """Where each part of a batch lies in the array, for one width."""
+
     width: int  # rows, with the padding
     num_logit_rows: int
     tile_rows: int
@@ -48,15 +50,16 @@ class Layout:
         return min(self.width + self.spare_programs * self.tile_rows, self.width * MAX_PARTS)
 
     def max_size(self, max_context: int) -> int:
-        """Every row may be a sequence of its own."""
+        """Gives the longest that the array can be, which is when every row is a sequence."""
         lists = pages_for(max_context + MAX_TREE_NODES) + NODE_SIZE * MAX_TREE_NODES
         return self._lists_start + self.width * lists
 
     def write(self, batch: Batch) -> Tensor:
-        """On the host."""
+        """Writes the batch as such an array, on the host."""
         programs: list[int] = []
-        starts, lists = [0], array("q")
-        all_keys = sum(own.num_keys * -(-own.num_rows // self.tile_rows) for own in batch.segments)
+        starts = [0]
+        lists = array("q")
+        all_keys = sum(s.num_keys * -(-s.num_rows // self.tile_rows) for s in batch.segments)
         for segment in batch.segments:
             pages_at = self._lists_start + len(lists)
             lists.extend(segment.pages[: pages_for(segment.num_keys)])
@@ -79,7 +82,7 @@ class Layout:
             (programs, self.max_programs * PROGRAM_SIZE, 0),
             (batch.tokens, self.width, 0),
             (batch.positions, self.width, 0),
-            (batch.slots, self.width, batch.cache.spare_slot),
+            (batch.slots, self.width, batch.cache.capacity),  # the spare page
             (batch.logit_rows, self.num_logit_rows, 0),
         ):
             numbers.extend(values)
@@ -87,7 +90,7 @@ class Layout:
         return torch.frombuffer(numbers + lists, dtype=torch.long)
 
     def tensors(self, numbers: Tensor) -> Tensors:
-        """Views of `numbers`."""
+        """Gives the rows' numbers, as views of `numbers`."""
         rows = numbers[self._rows_start : self._lists_start]
         return Tensors(*rows.split([self.width] * 3 + [self.num_logit_rows]))
 
@@ -101,15 +104,17 @@ class Layout:
 
 
 def _describe_nodes(parents: list[int]) -> list[int]:
-    """A node sees another if its own number lies within the other's subtree."""
+    """Gives each node's three numbers. A node sees those whose subtree its number lies in."""
     sizes = [1] * len(parents)
     for node, parent in reversed(list(enumerate(parents))):
         if parent != ROOT:
             sizes[parent] += sizes[node]
     described: list[int] = []
-    depths, next_numbers = {ROOT: 0}, {ROOT: 0}  # the latter, for each node's next child
+    depths = {ROOT: 0}
+    next_numbers = {ROOT: 0}  # for each node's next child
     for node, parent in enumerate(parents):
-        number, depths[node] = next_numbers[parent], depths[parent] + 1
+        depths[node] = depths[parent] + 1
+        number = next_numbers[parent]
         next_numbers[parent], next_numbers[node] = number + sizes[node], number + 1
         described += depths[node], number, number + sizes[node]
     return described

@@ -1,23 +1,21 @@
 """Passes of a few fixed widths, which a GPU replays as graphs without any Python between kernels.
 
 A tier's width counts the rows of the whole pass, however they fall to requests, trees, forced text
-and prompts. So draft steps, verify passes and grafting rounds all take the narrowest that fits.
+and prefill. So draft steps, verify passes and grafting rounds all take the narrowest that fits.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 import torch
 from torch import Tensor
 
-from specfleet_workers.engine.backends.cuda.layout import Layout
+from specfleet_workers.engine.backends.cuda.graphs import Capture, Forward
+from specfleet_workers.engine.backends.cuda.layout import BatchLayout
 from specfleet_workers.engine.backends.cuda.paged import PagedDecoder
 from specfleet_workers.engine.batch import Batch
-from specfleet_workers.engine.cache.kv_cache import KVCache
+from specfleet_workers.engine.engine import Engine
 from specfleet_workers.engine.transfer import upload
-
-Forward = Callable[[], Tensor]
 
 # Below this, a GPU's pass costs the same at any width.
 _SECOND_WIDTH = 8
@@ -30,7 +28,9 @@ def tier_widths(most: int) -> list[int]:
 
 @dataclass(frozen=True)
 class Tier:
-    layout: Layout
+    """A `Decoder` for batches up to one width, which it pads to that width."""
+
+    layout: BatchLayout
     numbers: Tensor  # the static input
     forward: Forward
 
@@ -41,33 +41,26 @@ class Tier:
 
 
 class TieredDecoder:
+    """A `Decoder` that takes the narrowest tier that fits a batch, or else runs it unpadded."""
+
     def __init__(
-        self,
-        paged: PagedDecoder,
-        cache: KVCache,
-        windows: list[int | None],
-        max_context: int,
-        widths: list[int],
-        capture: Callable[[Forward], Forward],
+        self, base: Engine, paged: PagedDecoder, widths: list[int], capture: Capture
     ) -> None:
-        self._wider = paged
-        layouts = [paged.attention.layout(width, width) for width in widths]
-        size = layouts[-1].max_size(max_context)
-        numbers = torch.zeros(size, dtype=torch.long, device=cache.device)
+        self._unpadded = paged
+        layouts = [paged.layout(width, width) for width in widths]
+        size = layouts[-1].max_size(base.max_context)
+        numbers = torch.zeros(size, dtype=torch.long, device=base.device)
         self.tiers: list[Tier] = []
         for layout in reversed(layouts):  # the others then fit in the memory of the widest
-            _fill(numbers, layout, Batch(cache, windows))  # all padding, which harms no KV
-            arguments = paged.attention.reading(numbers, layout, windows, layout.max_programs)
-            forward = capture(partial(paged.model.forward, *arguments))
-            self.tiers.insert(0, Tier(layout, numbers, forward))
+            _fill(numbers, layout, Batch(base.cache))  # all padding, which harms no KV
+            arguments = paged.arguments(base.cache, numbers, layout, layout.max_programs)
+            self.tiers.insert(0, Tier(layout, numbers, capture(partial(paged.model, *arguments))))
 
     def __call__(self, batch: Batch) -> Tensor:
-        for tier in self.tiers:
-            if len(batch.tokens) <= tier.layout.width:
-                return tier(batch)
-        return self._wider(batch)
+        fitting = (tier for tier in self.tiers if len(batch.tokens) <= tier.layout.width)
+        return next(fitting, self._unpadded)(batch)
 
 
-def _fill(numbers: Tensor, layout: Layout, batch: Batch) -> None:
+def _fill(numbers: Tensor, layout: BatchLayout, batch: Batch) -> None:
     host = layout.write(batch)
     numbers[: len(host)].copy_(upload(host, numbers.device))

@@ -27,83 +27,74 @@ _NEIGHBOUR_TOKENS = 3
 _MOST_ROWS = 2 + len(_PARENTS) + _NEIGHBOUR_TOKENS
 
 
-class DisagreementError(Exception):
-    pass
-
-
 def check_attention(engine: Engine, paged: PagedDecoder) -> None:
-    """In every layer on the same inputs, so that rounding does not add up and hide a fault."""
+    """Compares each layer on the same inputs, so that no rounding adds up to hide a fault."""
     errors: list[Tensor] = []
     failures: list[Exception] = []
     # A GPU spreads so few keys over its programs. A long context takes the kernel's loop.
-    looping = copy(paged.attention)
+    looping = copy(paged)
     looping.spare_programs = 0
-    kinds = [paged.attention, looping] if paged.attention.spare_programs else [looping]
+    kinds = [paged, looping] if paged.spare_programs else [looping]
     with _small_tree(engine, _MOST_ROWS, seed=0) as batch:
-        batch = replace(batch, windows=[own and min(own, _WINDOW) for own in batch.windows])
-        tuned = [kind.unpadded(batch)[1] for kind in kinds]
+        # The same pools, with windows that end within the trial's context.
+        shape = engine.cache.shape
+        layers = [replace(s, window=s.window and min(s.window, _WINDOW)) for s in shape.layers]
+        batch.cache = copy(engine.cache)
+        batch.cache.shape = replace(shape, layers=layers)
+        variants = [kind.unpadded(batch)[1] for kind in kinds]
 
         def compare(*arguments: Any) -> Tensor:
-            """It does not raise, since other ranks would wait for the rest of this pass."""
             outputs = []
             try:
-                outputs = [] if failures else [own(*arguments) for own in tuned]
+                outputs = [] if failures else [variant(*arguments) for variant in variants]
             except Exception as error:
-                failures.append(error)
+                failures.append(error)  # not raised yet: other ranks wait for the whole pass
             expected = attend(batch, *arguments)
             size = expected.abs().max().clamp_min(1e-4)
             errors.extend((output - expected).abs().max() / size for output in outputs)
             return expected
 
-        paged.model.forward(batch.tensors, compare)
+        paged.model(batch.tensors, compare)
     if failures:
         raise failures[0]
-    _judge(torch.stack(errors), max(1e-3, 8 * torch.finfo(engine.cache.shape.dtype).eps))
+    _judge(torch.stack(errors), max(1e-3, 8 * torch.finfo(shape.dtype).eps))
 
 
 def check_tiers(engine: Engine, tiers: list[Tier]) -> None:
-    """By their logits, which have a whole pass of rounding in them."""
+    """Compares each tier's logits, which have a whole pass of rounding in them."""
     errors = []
     for tier in tiers:
         with _small_tree(engine, tier.layout.width, seed=tier.layout.width) as batch:
             # Most of the rounding shifts a whole row, which changes no probability.
-            own, expected = (
+            padded, expected = (
                 logits - logits.mean(1, keepdim=True)
                 for logits in (tier(batch), engine.decoder(batch).float())
             )
-        errors.append((own - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-6))
+        errors.append((padded - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-6))
     # In bfloat16, rounding alone moves a row of a small model by 0.2, and a stale input by 1.
     _judge(torch.cat(errors), max(1e-2, 64 * torch.finfo(engine.cache.shape.dtype).eps))
 
 
-def _judge(errors: Tensor, tolerance: float) -> None:
-    if not (error := float(errors.max())) <= tolerance:  # or it is not a number
-        raise DisagreementError(
-            f"it differs from the portable path by {error:.2g}, where {tolerance:.2g} is allowed"
-        )
-
-
 @contextmanager
 def _small_tree(engine: Engine, max_rows: int, seed: int) -> Iterator[Batch]:
-    """A cached context with new tokens and a branching tree, beside a short prompt.
+    """Gives a batch of new tokens and a branching tree on a cached context, beside a prefill.
 
     No sequence is advanced, so nothing of it reaches the prefix cache.
     """
-    cache, chance = engine.cache, random.Random(seed)
-    first, neighbour = Sequence(cache), Sequence(cache)
+    first, neighbour = Sequence(engine.cache), Sequence(engine.cache)
     length = max(2, min(_CONTEXT, engine.max_context - _DEPTH))
-    first.commit(0, chance.choices(range(engine.vocab_size), k=length))
+    first.commit(0, random.Random(seed).choices(range(engine.vocab_size), k=length))
     neighbour.commit(0, first.tokens[:_NEIGHBOUR_TOKENS])
     num_new = min(2, max_rows, length - 1)
-    for parent in _PARENTS[: min(max_rows - num_new, cache.capacity - length)]:
+    for parent in _PARENTS[: min(max_rows - num_new, engine.cache.capacity - length)]:
         first.tree.add(parent, (first.tokens[0] + len(first.tree)) % engine.vocab_size)
     try:
         first.reserve(len(first.tree))
         first.pages.reverse()  # or a kernel could do without the page table
-        (prefill := Batch(cache, engine.windows)).add(Chunk(first, length - num_new))
+        (prefill := Batch(engine.cache)).add(Chunk(first, length - num_new))
         engine.decoder(prefill)
         first.num_cached = length - num_new
-        batch = Batch(cache, engine.windows)
+        batch = Batch(engine.cache)
         if max_rows >= _MOST_ROWS and neighbour.reserve(0):
             batch.add(Chunk(neighbour, neighbour.num_uncached))
         batch.add(Chunk(first, num_new))
@@ -111,3 +102,10 @@ def _small_tree(engine: Engine, max_rows: int, seed: int) -> Iterator[Batch]:
     finally:
         first.evict()
         neighbour.evict()
+
+
+def _judge(errors: Tensor, tolerance: float) -> None:
+    if not (error := float(errors.max())) <= tolerance:  # or it is not a number
+        raise ValueError(
+            f"it differs from the portable path by {error:.2g}, where {tolerance:.2g} is allowed"
+        )

@@ -1,1 +1,1 @@
-"""CPU kernels in C, compiled for the machine that they run on."""
+"""The backend in C, compiled for the CPU that it runs on."""

@@ -1,4 +1,4 @@
-// Attention over the paged KV cache, for prompts and trees.
+// Attention over the paged KV cache, for prefill and trees.
 //
 // A page holds a head's keys as [dim][PAGE] and its values as [PAGE][dim]. Scores are put in
 // order of position before they are summed, so a node gets the very sums that its token would
@@ -29,17 +29,17 @@ typedef struct {
 // sums[q][0..PAGE) += the sum over i < count of factors[q][i] * lines[i * stride ...]
 INLINE void weigh_tile(Rows sums, Rows factors, const float *lines, size_t stride, int count,
                        const float *fetch, int rows) {
-  floats own[TILE_ROWS][SPAN];
+  floats held[TILE_ROWS][SPAN];
   UNROLLED for (int q = 0; q < rows; q++)
-    UNROLLED for (int v = 0; v < SPAN; v++) own[q][v] = AT(row_of(sums, q) + v * LANES);
+    UNROLLED for (int v = 0; v < SPAN; v++) held[q][v] = AT(row_of(sums, q) + v * LANES);
   for (int i = 0; i < count; i++) {
     __builtin_prefetch(fetch + i * PAGE, 0, 2);
     UNROLLED for (int q = 0; q < rows; q++)
       UNROLLED for (int v = 0; v < SPAN; v++)
-        own[q][v] = multiply_add(AT(lines + i * stride + v * LANES), splat(row_of(factors, q)[i]), own[q][v]);
+        held[q][v] = multiply_add(AT(lines + i * stride + v * LANES), splat(row_of(factors, q)[i]), held[q][v]);
   }
   UNROLLED for (int q = 0; q < rows; q++)
-    UNROLLED for (int v = 0; v < SPAN; v++) AT(row_of(sums, q) + v * LANES) = own[q][v];
+    UNROLLED for (int v = 0; v < SPAN; v++) AT(row_of(sums, q) + v * LANES) = held[q][v];
 }
 
 INLINE void weigh(Rows sums, Rows factors, const float *lines, size_t stride, int count,
@@ -50,7 +50,7 @@ INLINE void weigh(Rows sums, Rows factors, const float *lines, size_t stride, in
 
 // Replaces scores [start, end) with e^(score - largest), and gives their sum. Those around
 // them, from `cleared` to the end of the last vector, become 0.
-static float soften(float *scores, int cleared, int start, int end, float scale) {
+static float softmax_terms(float *scores, int cleared, int start, int end, float scale) {
   int padded = divide_up(end, LANES) * LANES;
   for (int i = cleared; i < start; i++) scores[i] = -INFINITY;
   for (int i = end; i < padded; i++) scores[i] = -INFINITY;
@@ -63,7 +63,7 @@ static float soften(float *scores, int cleared, int start, int end, float scale)
   return lane_sum(sums);
 }
 
-// For a tile of queries on one head. `rows` has each query's row in the segment, in rising order.
+// Attends for a tile of queries on one head. `rows` has each one's row in the segment, rising.
 static void attend(const Batch *batch, const Segment *segment, Head head, Rows queries,
                    const int *rows, int count, Rows scores, Rows out) {
   const int *pages = batch->lists + segment->pages, *parents = batch->lists + segment->parents;
@@ -83,14 +83,14 @@ static void attend(const Batch *batch, const Segment *segment, Head head, Rows q
     weigh(from(scores, 0, page * PAGE), queries, head.keys + pages[page] * page_size, PAGE, head.dim,
           head.keys + pages[least(page + 2, last_page)] * page_size, count);
 
-  int paths[TILE_ROWS][MAX_NODES];  // the keys of each query's ancestors, and its own
+  int paths[TILE_ROWS][MAX_NODES];  // the keys of each query's ancestors, and of itself
   float totals[TILE_ROWS];
   for (int q = 0; q < count; q++) {
-    float *own = row_of(scores, q);
+    float *row_scores = row_of(scores, q);
     int depth = ends[q] - num_tokens, node = first_key + rows[q] - num_tokens;
     for (int i = depth - 1; i >= 0; i--, node = parents[node]) paths[q][i] = num_tokens + node;
-    for (int i = 0; i < depth; i++) own[num_tokens + i] = own[paths[q][i]];
-    totals[q] = soften(own, earliest, starts[q], ends[q], head.scale);
+    for (int i = 0; i < depth; i++) row_scores[num_tokens + i] = row_scores[paths[q][i]];
+    totals[q] = softmax_terms(row_scores, earliest, starts[q], ends[q], head.scale);
     memset(row_of(out, q), 0, head.dim * sizeof(float));
   }
 
@@ -103,13 +103,13 @@ static void attend(const Batch *batch, const Segment *segment, Head head, Rows q
             fetch + d * PAGE, count);
   }
   for (int q = 0; q < count; q++) {
-    float *own = row_of(out, q);
+    float *result = row_of(out, q);
     for (int position = most(shared, starts[q]); position < ends[q]; position++) {
       int key = position < num_tokens ? position : paths[q][position - num_tokens];
       const float *value = head.values + pages[key / PAGE] * page_size + key % PAGE * head.dim;
       for (int d = 0; d < head.dim; d += LANES)
-        AT(own + d) = multiply_add(AT(value + d), splat(row_of(scores, q)[position]), AT(own + d));
+        AT(result + d) = multiply_add(AT(value + d), splat(row_of(scores, q)[position]), AT(result + d));
     }
-    for (int d = 0; d < head.dim; d++) own[d] /= totals[q];
+    for (int d = 0; d < head.dim; d++) result[d] /= totals[q];
   }
 }

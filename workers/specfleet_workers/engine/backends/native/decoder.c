@@ -33,23 +33,23 @@ static void norm_rows(const Model *model, Rows x, const float *weight, Rows out,
     rms_norm(row_of(x, r), weight, row_of(out, r), model->head->inputs, model->eps);
 }
 
-// `turns` has each row's cosines, then its sines.
-static void find_turns(const Model *model, const Batch *batch, Rows turns) {
+// Gives each row the cosines of its RoPE angles, then their sines.
+static void fill_cos_sin(const Model *model, const Batch *batch, Rows cos_sin) {
 #pragma omp for schedule(static) nowait
   for (int r = 0; r < batch->num_rows; r++)
     for (int i = 0, half = model->dim / 2; i < half; i++) {
       float angle = batch->positions[r] * model->frequencies[i];
-      row_of(turns, r)[i] = cosf(angle) * model->rope_scale;
-      row_of(turns, r)[half + i] = sinf(angle) * model->rope_scale;
+      row_of(cos_sin, r)[i] = cosf(angle) * model->rope_scale;
+      row_of(cos_sin, r)[half + i] = sinf(angle) * model->rope_scale;
     }
 }
 
-static void rotate(float *x, const float *norm, const float *turns, int dim, float eps) {
+static void rotate(float *x, const float *norm, const float *cos_sin, int dim, float eps) {
   if (norm) rms_norm(x, norm, x, dim, eps);
   for (int i = 0, half = dim / 2; i < half; i++) {
     float a = x[i], b = x[half + i];
-    x[i] = a * turns[i] - b * turns[half + i];
-    x[half + i] = b * turns[i] + a * turns[half + i];
+    x[i] = a * cos_sin[i] - b * cos_sin[half + i];
+    x[half + i] = b * cos_sin[i] + a * cos_sin[half + i];
   }
 }
 
@@ -60,15 +60,15 @@ static Head head_of(const Model *model, const Layer *layer, int kv_head) {
 }
 
 static void rotate_and_store(const Model *model, const Layer *layer, const Batch *batch, Rows qkv,
-                             Rows turns) {
+                             Rows cos_sin) {
   int dim = model->dim, group = model->num_heads / model->num_kv_heads;
 #pragma omp for schedule(static) collapse(2)
   for (int h = 0; h < model->num_kv_heads; h++)
     for (int r = 0; r < batch->num_rows; r++) {
       float *row = row_of(qkv, r), *key = row + (model->num_heads + h) * dim;
       for (int q = h * group; q < (h + 1) * group; q++)
-        rotate(row + q * dim, layer->query_norm, row_of(turns, r), dim, model->eps);
-      rotate(key, layer->key_norm, row_of(turns, r), dim, model->eps);
+        rotate(row + q * dim, layer->query_norm, row_of(cos_sin, r), dim, model->eps);
+      rotate(key, layer->key_norm, row_of(cos_sin, r), dim, model->eps);
       Head head = head_of(model, layer, h);
       size_t slot = batch->slots[r], place = slot % PAGE;
       for (int d = 0; d < dim; d++) head.keys[(slot - place) * dim + d * PAGE + place] = key[d];
@@ -76,7 +76,7 @@ static void rotate_and_store(const Model *model, const Layer *layer, const Batch
     }
 }
 
-// Heads that share their keys go in one tile, so the keys are read once.
+// Attends for every row. Heads that share their keys go in one tile, so the keys are read once.
 static void attend_rows(const Model *model, const Layer *layer, const Batch *batch, Rows qkv,
                         Rows scores, Rows out) {
   int dim = model->dim, group = model->num_heads / model->num_kv_heads;
@@ -113,32 +113,33 @@ static void gate(Rows x, int rows, int width) {
       }
 }
 
-// The odd line keeps rows whose width is a power of two out of each other's places in the cache.
+// Allocates rows of an odd number of cache lines, so that they do not evict each other.
 static Rows allocate(size_t rows, int width) {
   size_t stride = (divide_up(width, PAGE) | 1) * PAGE;
   return (Rows){aligned_alloc(CACHE_LINE, rows * stride * sizeof(float)), stride};
 }
 
-// `embedded` is [rows, width], and is overwritten. Returns 0 if memory ran out.
+// Runs one pass. `embedded` is [rows, width], and is overwritten. Recos_sin 0 if memory ran out.
 int forward(const Model *model, const Batch *batch, float *embedded, float *logits, int threads) {
   const Layer *shapes = model->layers;
   int rows = batch->num_rows, width = model->head->inputs, longest = 0;
   for (int s = 0; s < batch->num_segments; s++) longest = most(longest, batch->segments[s].num_keys);
-  Rows x = {embedded, width}, turns = allocate(rows, model->dim);
+  Rows x = {embedded, width};
+  Rows cos_sin = allocate(rows, model->dim);
   Rows slim = allocate(rows, most(width, shapes->output->inputs));
   Rows wide = allocate(rows, most(shapes->qkv->outputs, shapes->gate_up->outputs));
   Rows scores = allocate(threads * TILE_ROWS, longest);
-  int has_memory = turns.values && slim.values && wide.values && scores.values;
+  int has_memory = cos_sin.values && slim.values && wide.values && scores.values;
   if (has_memory)
 #pragma omp parallel num_threads(threads)
   {
-    Rows own_scores = from(scores, omp_get_thread_num() * TILE_ROWS, 0);
-    find_turns(model, batch, turns);
+    Rows thread_scores = from(scores, omp_get_thread_num() * TILE_ROWS, 0);
+    fill_cos_sin(model, batch, cos_sin);
     for (const Layer *layer = model->layers; layer < model->layers + model->num_layers; layer++) {
       norm_rows(model, x, layer->attention_norm, slim, rows);
       multiply(layer->qkv, slim, wide, rows, 0);
-      rotate_and_store(model, layer, batch, wide, turns);
-      attend_rows(model, layer, batch, wide, own_scores, slim);
+      rotate_and_store(model, layer, batch, wide, cos_sin);
+      attend_rows(model, layer, batch, wide, thread_scores, slim);
       multiply(layer->output, slim, x, rows, 1);
       norm_rows(model, x, layer->mlp_norm, slim, rows);
       multiply(layer->gate_up, slim, wide, rows, 0);
@@ -150,6 +151,6 @@ int forward(const Model *model, const Batch *batch, float *embedded, float *logi
       rms_norm(row_of(x, batch->logit_rows[r]), model->norm, row_of(slim, r), width, model->eps);
     multiply(model->head, slim, (Rows){logits, model->head->outputs}, batch->num_logit_rows, 0);
   }
-  free(turns.values), free(slim.values), free(wide.values), free(scores.values);
+  free(cos_sin.values), free(slim.values), free(wide.values), free(scores.values);
   return has_memory;
 }

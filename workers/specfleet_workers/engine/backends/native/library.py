@@ -21,7 +21,7 @@ log = structlog.get_logger()
 
 
 def library() -> ctypes.CDLL:
-    """Raises RuntimeError on a machine that cannot build it."""
+    """Gives the compiled kernels. Raises RuntimeError on a machine that cannot build them."""
     if (loaded := _load(os.environ.get("CC") or "cc")) is None:
         raise RuntimeError("the native kernels were not built")
     return loaded

@@ -40,9 +40,9 @@ INLINE void multiply_tile(Block *block, Rows x, float (*sums)[GROUP], int format
   const int panels = panels_for(rows), size = panel_bytes(format), fetch_step = block->fetch_step;
   const char *fetch = block->fetch;
   for (int first = 0; first < PANELS; first += panels) {
-    floats own[TILE_ROWS][2 * PANELS];
+    floats held[TILE_ROWS][2 * PANELS];
     UNROLLED for (int r = 0; r < rows; r++)
-      UNROLLED for (int v = 0; v < 2 * panels; v++) own[r][v] = AT(sums[r] + first * PANEL + v * LANES);
+      UNROLLED for (int v = 0; v < 2 * panels; v++) held[r][v] = AT(sums[r] + first * PANEL + v * LANES);
     const char *weights = block->weights + first * size;
     const float *input = x.values;
     for (int left = block->num_steps; left; left--, weights += PANELS * size, fetch += fetch_step) {
@@ -53,12 +53,12 @@ INLINE void multiply_tile(Block *block, Rows x, float (*sums)[GROUP], int format
         floats halves[2] = {unpack(weights + p * size, format, 0), unpack(weights + p * size, format, 1)};
         UNROLLED for (int r = 0; r < rows; r++)
           UNROLLED for (int h = 0; h < 2; h++)
-            own[r][2 * p + h] = add_product(halves[h], input + r * x.stride, own[r][2 * p + h], format);
+            held[r][2 * p + h] = add_product(halves[h], input + r * x.stride, held[r][2 * p + h], format);
       }
       input++;
     }
     UNROLLED for (int r = 0; r < rows; r++)
-      UNROLLED for (int v = 0; v < 2 * panels; v++) AT(sums[r] + first * PANEL + v * LANES) = own[r][v];
+      UNROLLED for (int v = 0; v < 2 * panels; v++) AT(sums[r] + first * PANEL + v * LANES) = held[r][v];
   }
   block->fetch = fetch;
 }
@@ -93,8 +93,8 @@ static void multiply_group(const Matrix *m, int group, Rows x, int rows, float (
   }
 }
 
-// In place: 16-bit integers in the row's first half, then their scale. They are as large as
-// they can be with no sum passing 32 bits.
+// Quantises a row in place: 16-bit integers in its first half, then their scale. They are as
+// large as they can be with no sum passing 32 bits.
 static void narrow_row(float *x, int count) {
   floats tops = splat(1e-20f), totals = splat(0);
   for (int i = 0; i < count; i += LANES) {

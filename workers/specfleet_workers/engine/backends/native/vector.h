@@ -41,8 +41,8 @@ INLINE floats choose(ints mask, floats yes, floats no) {
   return (floats)((mask & (ints)yes) | (~mask & (ints)no));
 }
 
-// Spelt out, and the compiler is told to fuse nothing itself: a row's sums must round the same
-// way in every variant of a loop.
+// a * b + c. The compiler is told to fuse nothing itself, because a row's sums must round the
+// same way in every variant of a loop.
 INLINE floats multiply_add(floats a, floats b, floats c) {
 #if LANES == 16 && defined(__AVX512F__)
   return _mm512_fmadd_ps(a, b, c);

@@ -1,30 +1,18 @@
-"""The ways to multiply by a weight matrix. On a CPU they decide whether speculation pays."""
+"""torch's ways to multiply by a weight matrix. On a CPU they decide whether speculation pays."""
 
 import warnings
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import cache, partial
+from functools import cache
 
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from specfleet_workers.engine.backends.native.matrix import Matrix
-
-Linear = Callable[[Tensor], Tensor]
-
-
-@dataclass(frozen=True)
-class Kernel:
-    name: str
-    pack: Callable[[Tensor, Tensor | None], Linear]  # copies a weight [out, in]; takes a bias
-    tolerance: float  # the largest error, relative to the output, of a kernel that works
-    holds: Callable[[Tensor], bool] = lambda weight: True
+from specfleet_workers.engine.weights.packing import Linear, LinearKernel
 
 
 def _portable(weight: Tensor, bias: Tensor | None) -> Linear:
-    own = weight.clone()
-    return lambda x: linear(x, own, bias)
+    copy = weight.clone()
+    return lambda x: linear(x, copy, bias)
 
 
 def _onednn(weight: Tensor, bias: Tensor | None) -> Linear:
@@ -34,14 +22,17 @@ def _onednn(weight: Tensor, bias: Tensor | None) -> Linear:
 
 
 def _fp16(weight: Tensor, bias: Tensor | None) -> Linear:
-    """Half the bytes to stream, while activations and sums stay in float32."""
+    """Packs to half the bytes, while activations and sums stay in float32."""
     packed = torch.ops.quantized.linear_prepack_fp16(weight, bias)
     run = torch.ops.quantized.linear_dynamic_fp16.default
     return lambda x: run(x, packed)
 
 
 def _fits_fp16(weight: Tensor) -> bool:
-    """True of 16-bit checkpoints within float16's range: only values under 2^-17 lose a bit."""
+    """Tells whether float16 holds the weights.
+
+    It holds 16-bit checkpoints within its range: only values under 2^-17 lose a bit.
+    """
     # In blocks, which stay in the processor's cache.
     errors = [(block - block.half()).abs_().max() for block in weight.flatten().split(2**17)]
     smallest, largest = weight.aminmax()
@@ -49,8 +40,9 @@ def _fits_fp16(weight: Tensor) -> bool:
 
 
 def _int8(weight: Tensor, bias: Tensor | None) -> Linear:
-    """Lossy, so for drafters only."""
-    packed, halve_range = _pack_int8(weight, bias), _int8_saturates()
+    """Packs to a byte a weight. That is lossy, so it is for drafters only."""
+    packed = _pack_int8(weight, bias)
+    halve_range = _int8_saturates()
     run = torch.ops.quantized.linear_dynamic.default
     return lambda x: run(x, packed, halve_range)
 
@@ -65,15 +57,13 @@ def _pack_int8(weight: Tensor, bias: Tensor | None) -> object:
 
 @cache
 def _int8_saturates() -> bool:
-    """Processors without VNNI add products in 16 bits, and need activations of 7."""
+    """Tells whether activations must keep to 7 bits: without VNNI, products add in 16."""
     ones = torch.ones(64, 64)
     sums = torch.ops.quantized.linear_dynamic(ones, _pack_int8(ones, None), False)
     return bool(sums.min() < 63)
 
 
-NATIVE = Kernel("native", Matrix, tolerance=1e-4)
-NATIVE_INT8 = Kernel("native", partial(Matrix, lossy=True), tolerance=0.1)
-INT8 = Kernel("int8", _int8, tolerance=0.1)
-FP16 = Kernel("fp16", _fp16, tolerance=1e-4, holds=_fits_fp16)
-ONEDNN = Kernel("onednn", _onednn, tolerance=1e-4)
-PORTABLE = Kernel("portable", _portable, tolerance=1e-4)
+INT8 = LinearKernel("int8", _int8, tolerance=0.1)
+FP16 = LinearKernel("fp16", _fp16, tolerance=1e-4, holds=_fits_fp16)
+ONEDNN = LinearKernel("onednn", _onednn, tolerance=1e-4)
+PORTABLE = LinearKernel("portable", _portable, tolerance=1e-4)

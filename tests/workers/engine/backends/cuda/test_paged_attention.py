@@ -12,9 +12,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specfleet_common.drafting.tree import ROOT, TokenTree
+from specfleet_common.model.families import PagedState
 from specfleet_common.settings import MAX_TREE_NODES
-from specfleet_workers.engine.backends.cuda.layout import HEADER_SIZE, Layout
-from specfleet_workers.engine.backends.cuda.paged import PagedAttention
+from specfleet_workers.engine.backends.cuda.layout import HEADER_SIZE, BatchLayout
+from specfleet_workers.engine.backends.cuda.paged import PagedDecoder
 from specfleet_workers.engine.backends.torch.attention import attend
 from specfleet_workers.engine.batch import Batch, Chunk
 from specfleet_workers.engine.cache.kv_cache import KVCache, KVShape
@@ -30,7 +31,7 @@ SHAPES = [(2, 2, 16), (4, 2, 64), (7, 1, 128), (3, 1, 24), (20, 1, 256)]
 
 @st.composite
 def requests(draw):
-    """A prompt's chunk, a round's new tokens and tree, or a draft step below cached nodes."""
+    """A chunk of prefill, a round's new tokens and tree, or a draft step below cached nodes."""
     length, tree = draw(st.sampled_from([1, 2, 15, 16, 17, 40, 90, 150])), draw(trees())
     if tree and draw(st.booleans()):
         return length, length, 0, tree, draw(st.integers(0, len(tree) - 1))
@@ -40,11 +41,12 @@ def requests(draw):
     return length, num_cached, num_new, tree, 0
 
 
-def batch_of(requests, pages, shape, window, device):
+def batch_of(requests, pages, state, dtype, device):
     """Its cache holds NaN wherever the batch has no key, so that no stray read goes unseen."""
-    cache = KVCache(shape, Pages(NUM_PAGES, 0), torch.device(device))
-    batch, pages = Batch(cache, [window]), iter(pages)
-    for pool in cache.layers[0]:
+    cache = KVCache(KVShape([state], dtype, False), Pages(NUM_PAGES, 0), torch.device(device))
+    batch = Batch(cache)
+    pages = iter(pages)
+    for pool in cache.pools[0]:
         pool.fill_(torch.nan)
     for length, num_cached, num_new, tree, num_cached_nodes in requests:
         sequence = Sequence(cache)
@@ -52,7 +54,7 @@ def batch_of(requests, pages, shape, window, device):
         sequence.num_cached, sequence.num_cached_nodes = num_cached, num_cached_nodes
         sequence.pages = [next(pages) for _ in range(pages_for(length + len(tree)))]
         slots = [slot_of(sequence.pages, key) for key in range(num_cached + num_cached_nodes)]
-        for pool in cache.layers[0]:
+        for pool in cache.pools[0]:
             pool[:, slots] = torch.randn_like(pool[:, slots])
         batch.add(Chunk(sequence, num_new))
     return batch
@@ -60,13 +62,14 @@ def batch_of(requests, pages, shape, window, device):
 
 def compare(batch, num_heads, softcap, spare_programs):
     shape, device = batch.cache.shape, batch.cache.device
+    num_kv_heads, dim = shape.slot_shape
     query, key, value = (
-        torch.randn(len(batch.tokens), heads, shape.head_dim).to(device, shape.dtype).movedim(0, 1)
-        for heads in (num_heads, shape.num_kv_heads, shape.num_kv_heads)
+        torch.randn(len(batch.tokens), heads, dim).to(device, shape.dtype).movedim(0, 1)
+        for heads in (num_heads, num_kv_heads, num_kv_heads)
     )
-    paged = PagedAttention(batch.cache, num_heads)
+    paged = PagedDecoder(None, batch.cache, num_heads // num_kv_heads)
     paged.spare_programs = spare_programs
-    arguments = 0, query, key, value, 2 * shape.head_dim**-0.5, softcap
+    arguments = 0, query, key, value, 2 * dim**-0.5, softcap
     output = paged.unpadded(batch)[1](*arguments)
     tolerance = TOLERANCES[shape.dtype]
     torch.testing.assert_close(output, attend(batch, *arguments), atol=tolerance, rtol=tolerance)
@@ -88,7 +91,7 @@ def test_it_equals_the_portable_path_on_random_trees_and_pages(
     torch.manual_seed(0)
     if device == "cpu" and dtype == torch.bfloat16:
         dtype = torch.float16  # the interpreter computes with NumPy, which has no bfloat16
-    batch = batch_of(requests, pages, KVShape(1, *heads[1:], dtype, False), window, device)
+    batch = batch_of(requests, pages, PagedState(*heads[1:], window), dtype, device)
     compare(batch, heads[0], softcap, spare_programs)
 
 
@@ -98,16 +101,18 @@ def test_the_largest_tree_in_the_most_parts(device, window):
     tree = TokenTree()
     for node in range(MAX_TREE_NODES):
         tree.add(max(ROOT, node - 2), node)  # two chains, each deeper than the window
-    shape, pages = KVShape(1, 1, 64, torch.float32, False), range(NUM_PAGES)[::-1]
+    pages = range(NUM_PAGES)[::-1]
     requests = [(800, 800, 0, tree, MAX_TREE_NODES - 6), (3, 2, 1, TokenTree(), 0)]
-    batch = batch_of(requests, pages, shape, window, device)
+    batch = batch_of(requests, pages, PagedState(1, 64, window), torch.float32, device)
     compare(batch, 2, None, spare_programs=99)
 
 
 @given(st.lists(requests(), min_size=1, max_size=6), st.integers(1, 64), st.integers(0, 140))
 def test_any_batch_fits_the_room_that_its_width_gives(requests, tile_rows, spare_programs):
-    batch = batch_of(requests, range(NUM_PAGES), KVShape(1, 1, 1, torch.half, False), None, "cpu")
-    layout = Layout(width := len(batch.tokens), len(batch.logit_rows), tile_rows, spare_programs)
+    batch = batch_of(requests, range(NUM_PAGES), PagedState(1, 1, None), torch.half, "cpu")
+    layout = BatchLayout(
+        width := len(batch.tokens), len(batch.logit_rows), tile_rows, spare_programs
+    )
     numbers = layout.write(batch)
     assert numbers[1] <= layout.max_programs
     assert numbers[HEADER_SIZE + width] <= layout.max_results
@@ -124,7 +129,7 @@ def test_it_compiles_once_for_a_model_and_fits_each_card(interpreter, tmp_path):
     ]
     printed = subprocess.check_output(
         [sys.executable, "-m", "tests.support.compile_kernels", json.dumps(cases)],
-        cwd=Path(__file__).parents[4],
+        cwd=Path(__file__).parents[5],
         env=os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)},
     )
     for (capability, *_), built in zip(cases, json.loads(printed), strict=True):

@@ -5,11 +5,13 @@ import torch
 
 from specfleet_common.drafting.tree import ROOT, TokenTree
 from specfleet_workers.engine.backends.native import library
+from specfleet_workers.engine.backends.native.decoder import NativeDecoder
 from specfleet_workers.engine.backends.native.matrix import Matrix
 from specfleet_workers.engine.batch import Chunk
 from specfleet_workers.engine.cache.sequence import Sequence
-from specfleet_workers.engine.models.fused import FusedDecoder
+from specfleet_workers.engine.models.fused import FusedModel
 from tests.support import models
+from tests.support.passes import runner_of
 
 pytestmark = pytest.mark.skipif(not models.has_native_kernels(), reason="needs cc with OpenMP")
 
@@ -31,8 +33,8 @@ def random(*shape):
 
 def logits_after(engine, tokens, tree=None, beside=()):
     sequences = [Sequence(engine.cache) for _ in range(1 + len(beside))]
-    for sequence, own in zip(sequences, [*beside, tokens], strict=True):
-        sequence.commit(0, own)
+    for sequence, prompt in zip(sequences, [*beside, tokens], strict=True):
+        sequence.commit(0, prompt)
     sequences[-1].tree = tree or TokenTree()
     assert all(sequence.reserve(len(sequence.tree)) for sequence in sequences)
     logits = engine.run([Chunk(sequence, sequence.num_uncached) for sequence in sequences])[-1]
@@ -85,7 +87,9 @@ def test_integer_sums_neither_overflow_nor_lose_small_inputs(any_width, x):
 @pytest.mark.parametrize("family", ["mistral", "qwen3"])
 def test_a_node_gets_the_very_logits_of_plain_decoding(any_width, tmp_path, family):
     folder = models.save(models.random_model(family).bfloat16(), tmp_path)
-    engine, prompt = models.load(folder, kernel="native", prefix_cache=0), list(range(10, 39))
+    engine = models.load(folder, kernel="native", prefix_cache=0)
+    assert isinstance(engine.decoder, NativeDecoder)
+    prompt = list(range(10, 39))
     parents = [ROOT, ROOT, 0, 1, 1, 4, 2, 5, 7, 8, 3, 9]
     tree = TokenTree(list(range(50, 62)), parents, [0.0] * 12, [False] * 12)
     rows = logits_after(engine, prompt, tree, beside=[[5] * 7, [6]])
@@ -106,7 +110,7 @@ def test_rows_of_the_wrong_kind_are_refused():
 def test_without_a_compiler_torch_serves(tiny, monkeypatch, compiler):
     monkeypatch.setenv("CC", compiler)
     engine = models.load(tiny)
-    assert isinstance(engine.decoder, FusedDecoder)
+    assert isinstance(runner_of(engine), FusedModel)
     assert "native" not in engine.kernel
 
 

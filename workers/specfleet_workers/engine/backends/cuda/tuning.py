@@ -12,9 +12,9 @@ from specfleet_common.errors import FatalError, first_line
 from specfleet_common.settings import WorkerSettings
 from specfleet_workers.engine.backends.cuda import trial
 from specfleet_workers.engine.backends.cuda.graphs import capturer
-from specfleet_workers.engine.backends.cuda.paged import PagedAttention, PagedDecoder
+from specfleet_workers.engine.backends.cuda.paged import PagedDecoder
 from specfleet_workers.engine.backends.cuda.tiers import TieredDecoder, tier_widths
-from specfleet_workers.engine.backends.torch.attention import TorchDecoder
+from specfleet_workers.engine.batch import Model
 from specfleet_workers.engine.engine import Engine
 from specfleet_workers.engine.parallel.ranks import Ranks
 
@@ -32,56 +32,54 @@ log = structlog.get_logger()
 
 
 class _SwitchedOffError(Exception):
-    pass
+    """A tuned part has failed on some rank. The message is the cause."""
 
 
 def wants_tuning(settings: WorkerSettings, device: torch.device) -> bool:
-    """All of it rests on paged attention."""
+    """Tells whether paged attention is wanted, on which all the tuned parts rest."""
     if settings.attention == "auto":
         return device.type == "cuda" or bool(settings.graph_rows)
     return settings.attention == "paged"
 
 
-def tune(portable: Engine, settings: WorkerSettings, num_heads: int, ranks: Ranks) -> Engine:
-    """Every rank does this at once, and they keep only what works on all."""
-    model, cache, device = portable.decoder, portable.cache, portable.device
-    assert isinstance(model, TorchDecoder)
+def tune(base: Engine, model: Model, settings: WorkerSettings, ranks: Ranks, group: int) -> Engine:
+    """Gives the engine with the parts that work on all ranks. They all call this at once."""
+    cache, device = base.cache, base.device
     graph_rows = settings.graph_rows
     if graph_rows is None:
         graph_rows = DEFAULT_GRAPH_ROWS if device.type == "cuda" else 0
 
     def build_tiers(paged: PagedDecoder, widths: list[int]) -> TieredDecoder:
         capture = capturer(device)
-        return TieredDecoder(
-            *(paged, cache, portable.windows, portable.max_context, widths),
-            capture=lambda forward: _on_all_ranks(ranks, capture, forward),
-        )
+        return TieredDecoder(base, paged, widths, lambda run: _on_all_ranks(ranks, capture, run))
 
-    engine, part = portable, "paged attention"
+    engine = base
     try:
-        paged = PagedDecoder(model, _on_all_ranks(ranks, PagedAttention, cache, num_heads))
-        _on_all_ranks(ranks, trial.check_attention, portable, paged)
+        paged = _on_all_ranks(ranks, PagedDecoder, model, cache, group)
+        _on_all_ranks(ranks, trial.check_attention, base, paged)
         engine = replace(engine, decoder=paged, tuning=replace(engine.tuning, paged_attention=True))
         if graph_rows:
-            part, widths = "graphs", tier_widths(min(graph_rows, cache.capacity))
+            widths = tier_widths(min(graph_rows, cache.capacity))
             tiered = _on_all_ranks(ranks, build_tiers, paged, widths)
-            _on_all_ranks(ranks, trial.check_tiers, portable, tiered.tiers)
+            _on_all_ranks(ranks, trial.check_tiers, base, tiered.tiers)
             tuning = replace(engine.tuning, tiers=tuple(widths), graphs=device.type == "cuda")
             engine = replace(engine, decoder=tiered, tuning=tuning)
     except _SwitchedOffError as cause:
-        causes = {part: str(cause)}
+        causes = {"graphs" if engine.tuning.paged_attention else "paged attention": str(cause)}
         if graph_rows:
             causes.setdefault("graphs", "they need paged attention")
-        for name, why in causes.items():
-            log.warning(f"switching off {name}", model=settings.model_name, cause=why)
+        for part, why in causes.items():
+            log.warning(f"switching off {part}", model=settings.model_name, cause=why)
         engine = replace(engine, tuning=replace(engine.tuning, switched_off=causes))
         _check_device(device)
     return engine
 
 
 def _on_all_ranks(ranks: Ranks, step: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Runs a step, and raises `_SwitchedOffError` on every rank if it fails on any."""
     try:
-        result, cause = step(*args, **kwargs), ""
+        result = step(*args, **kwargs)
+        cause = ""
     except FatalError:
         raise
     except Exception as error:
@@ -98,14 +96,14 @@ def _on_all_ranks(ranks: Ranks, step: Callable[P, T], *args: P.args, **kwargs: P
 
 
 def _reason(error: BaseException) -> str:
-    """Triton wraps an error once for each function, in messages that open with a line number."""
+    """Gives the innermost cause. Triton wraps an error once for each function."""
     while error.__cause__:
         error = error.__cause__
     return getattr(error, "error_message", None) or first_line(error)
 
 
 def _check_device(device: torch.device) -> None:
-    """After some faults, such as a wrong address, CUDA refuses all further work of the process."""
+    """Raises if CUDA refuses all further work, as it does after a wrong address."""
     if device.type == "cuda":
         try:
             torch.cuda.synchronize(device)

@@ -11,7 +11,7 @@ from specfleet_common.model.families import SUPPORTED
 from specfleet_common.protocol.tuning import Tuning
 from specfleet_workers.draft import Drafter
 from specfleet_workers.engine.backends import cuda as tuned
-from specfleet_workers.engine.backends.cuda import choice, layout, tiers
+from specfleet_workers.engine.backends.cuda import layout, tiers, tuning
 from specfleet_workers.engine.batch import Chunk
 from specfleet_workers.engine.cache.sequence import Sequence
 from tests.support import models
@@ -28,7 +28,7 @@ def test_tiers_double_up_to_the_widest():
 @pytest.mark.parametrize("family", SUPPORTED)
 def test_a_replayed_tier_equals_transformers(device, family, tmp_path):
     folder = models.save(models.random_model(family), tmp_path)
-    with graphs_on(device), patch.object(choice, "tier_widths", return_value=[32]):
+    with graphs_on(device), patch.object(tuning, "tier_widths", return_value=[32]):
         engine = models.load(folder, device=device, graph_rows=32, kernel="portable")
     assert engine.tuning.paged_attention
     # Outside Hopper's bfloat16, torch's experts ask the host how many rows each has.
@@ -57,10 +57,10 @@ def test_padding_changes_no_logit_and_no_key_at_any_width(device, tiny):
     assert plain.tuning == Tuning(paged_attention=True)
     outputs = []
     for engine in (padded, plain):
-        for pools in engine.cache.layers:
+        for pools in engine.cache.pools:
             for pool in pools:
                 pool.zero_()
-        outputs.append(own := [])
+        outputs.append(results := [])
         sequences = [Sequence(engine.cache) for _ in range(9)]
         # The tokens and nodes of each request: a plain round, a chain, a full tier, a grafting
         # round with its forced tokens, more rows than any tier has, and nine plain rounds.
@@ -69,15 +69,19 @@ def test_padding_changes_no_logit_and_no_key_at_any_width(device, tiny):
                 sequence.commit(len(sequence.tokens), list(range(30, 30 + num_tokens)))
                 for node in range(num_nodes):
                     sequence.tree.add(max(ROOT, node - 2), 100 + node)
-            own += run(engine, sequences[: len(work)])
+            results += run(engine, sequences[: len(work)])
         sequences[1].commit(len(sequences[1].tokens), list(range(9)))
-        own += engine.run([Chunk(sequences[1], 5)])  # a prompt's chunk, which has no logits
-        own += (pool[:, : engine.cache.capacity] for pools in engine.cache.layers for pool in pools)
+        results += engine.run([Chunk(sequences[1], 5)])  # a chunk of prefill, which has no logits
+        results += (
+            pool[:, : engine.cache.capacity] for pools in engine.cache.pools for pool in pools
+        )
+    assert len(outputs[0]) == 15 + 1 + 4  # the requests of each pass, the chunk, and the pools
     torch.testing.assert_close(*outputs, atol=1e-4, rtol=0)
 
 
 def test_a_pass_takes_the_narrowest_tier_that_fits(device, tiny):
-    engine, widths = models.load(tiny, device=device, graph_rows=16), []
+    engine = models.load(tiny, device=device, graph_rows=16)
+    widths = []
     call = tiers.Tier.__call__
 
     def record(tier, batch):
@@ -116,10 +120,10 @@ def without_triton(monkeypatch):
 
 def kernel_that(change):
     def sabotage(monkeypatch):
-        from specfleet_workers.engine.backends.cuda.kernel import Kernel
+        from specfleet_workers.engine.backends.cuda.kernel import AttentionKernel
 
-        call = Kernel.__call__
-        monkeypatch.setattr(Kernel, "__call__", lambda *args: change(call, *args))
+        call = AttentionKernel.__call__
+        monkeypatch.setattr(AttentionKernel, "__call__", lambda *args: change(call, *args))
 
     return sabotage
 
@@ -138,7 +142,7 @@ def siblings_see_each_other(monkeypatch):
 
 
 def capturing_by(capture):
-    return lambda monkeypatch: monkeypatch.setattr(choice, "capturer", lambda device: capture)
+    return lambda monkeypatch: monkeypatch.setattr(tuning, "capturer", lambda device: capture)
 
 
 def stale(forward):

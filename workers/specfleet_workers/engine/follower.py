@@ -1,4 +1,4 @@
-"""A rank other than the first: runs each batch that it reads, and ends when its leader does."""
+"""The process of a rank other than the first: runs the leader's batches, and ends with it."""
 
 import os
 import shutil
@@ -20,7 +20,7 @@ _TIDY_S = 0.2
 
 def main() -> None:
     _pass_on_sigterm(os.getppid())
-    folder, rank = Path(sys.argv[1]), int(sys.argv[2])
+    folder = Path(sys.argv[1])
     # The leader does the talking, and a library's print must not pass for our last words.
     structlog.configure(logger_factory=structlog.ReturnLoggerFactory())
     last_words = os.dup(1)
@@ -28,7 +28,7 @@ def main() -> None:
     messages: SimpleQueue[Any] = SimpleQueue()
     (reader := threading.Thread(target=_read, args=(messages, folder), daemon=True)).start()
     try:
-        _follow(rank, folder, messages)
+        _follow(int(sys.argv[2]), folder, messages)
     except Exception as error:
         os.write(last_words, first_line(error).encode(errors="replace"))
     finally:
@@ -37,7 +37,7 @@ def main() -> None:
 
 
 def _pass_on_sigterm(leader: int) -> None:
-    """To stop a rank is to stop the worker, which only the leader can do in order."""
+    """Sends a SIGTERM on to the leader, which alone can stop the worker in order."""
 
     def pass_on(number: int, _: object) -> None:
         if os.getppid() == leader:
@@ -47,7 +47,10 @@ def _pass_on_sigterm(leader: int) -> None:
 
 
 def _read(messages: SimpleQueue[Any], folder: Path) -> None:
-    """A thread, so that the leader's death is noticed while loading, or inside a collective."""
+    """Queues the leader's messages, and exits when they end.
+
+    It is a thread, so that the leader's death is noticed while loading, or inside a collective.
+    """
     for message in msgpack.Unpacker(os.fdopen(0, "rb", buffering=0)):
         messages.put(message)
     shutil.rmtree(folder, ignore_errors=True)
@@ -58,13 +61,13 @@ def _follow(rank: int, folder: Path, messages: SimpleQueue[Any]) -> None:
     # These take seconds, in which the leader may die or be interrupted.
     import torch
 
+    from specfleet_workers.engine.batch import Batch
     from specfleet_workers.engine.loading import load_follower
-    from specfleet_workers.engine.parallel import wire
 
     engine = load_follower(TargetSettings(**messages.get()), rank, folder)
     with torch.no_grad():
         while True:
-            engine.decoder(wire.rebuild(messages.get(), engine.cache, engine.windows))
+            engine.decoder(Batch.from_message(messages.get(), engine.cache))
             if engine.device.type == "cuda":
                 torch.cuda.synchronize()  # or a fault would show only once the leader went on
 
