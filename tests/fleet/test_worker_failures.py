@@ -23,7 +23,9 @@ def deaths(monkeypatch):
     """A worker dies at a job of a type in `deaths.roles` whose prompt is POISON twice."""
     step = Scheduler.step
 
-    class Quarantine(list):
+    class Deaths(list):
+        """The number of jobs in each fatal pass."""
+
         roles = ()
 
     def die_at_poison(self):
@@ -34,7 +36,7 @@ def deaths(monkeypatch):
                 raise SystemError("a segmentation fault")
         return is_busy
 
-    seen = Quarantine()
+    seen = Deaths()
     monkeypatch.setattr(Scheduler, "step", die_at_poison)
     return seen
 
@@ -47,7 +49,7 @@ def replace_the_dead(fleet, role, worker, until, **flags):
 
 
 def has_ended(fleet, *ids):
-    return all(fleet.redis.ttl(f"{fleet.namespace}:results:{own}") > 0 for own in ids)
+    return all(fleet.redis.ttl(f"{fleet.namespace}:results:{name}") > 0 for name in ids)
 
 
 def test_a_request_that_kills_every_target_ends_and_its_neighbours_do_not(any_redis, tiny, deaths):
@@ -123,7 +125,7 @@ def test_a_seed_gives_the_same_ids_across_a_killed_target(any_redis, tiny, fair,
 
     def die_at_the_fifth_pass(self):
         is_busy = step(self)
-        if self.last_pass and self.last_pass.parts[0][0].type == "verify":
+        if self.last_pass and self.last_pass.parts[0].job.type == "verify":
             passes.append(self)
             if len(passes) == 5:
                 raise SystemError("killed")

@@ -1,5 +1,6 @@
 """A role behind its scheduler, with no Redis, and the jobs to give it."""
 
+from concurrent.futures import wait
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -15,15 +16,23 @@ from specfleet_common.protocol.messages import (
 from specfleet_common.request_setup import RequestSetup
 from specfleet_common.sampling import Sampling
 from specfleet_workers.draft import Drafter
+from specfleet_workers.scheduler.runner import PassRunner
 from specfleet_workers.scheduler.scheduler import Scheduler
+from specfleet_workers.scheduler.table import JobTable
 from specfleet_workers.target import Target
 from tests.support import models
 
+COSTS = CostCurve((1, 8, 16), (1.0, 1.0, 2.0))
+
 
 class Harness:
+    """A scheduler on a fake clock. `passes` has the rows of each job in each pass."""
+
     def __init__(self, folder, role=Target, prefill_chunk=256, compile_grammar=None, **settings):
         engine = models.load(folder, drafter=role is Drafter, **settings)
-        self.passes, self.now, self.sabotage = [], 0.0, lambda batch: None
+        self.passes = []
+        self.now = 0.0
+        self.sabotage = lambda batch: None
 
         def record(batch):
             self.sabotage(batch)
@@ -31,17 +40,19 @@ class Harness:
             return engine.decoder(batch)
 
         self.engine = replace(engine, decoder=record)
-        self.scheduler = Scheduler(
-            "w",
-            self.engine,
-            role("w", self.engine),
-            SimpleNamespace(
-                costs=CostCurve((1, 8, 16), (1.0, 1.0, 2.0)), record=lambda *_, **__: None
-            ),
-            compile_grammar,
-            prefill_chunk,
-            lambda: self.now,
+        self.table = JobTable("w", engine.cache, compile_grammar, lambda: self.now)
+        cost_model = SimpleNamespace(costs=COSTS, record=lambda *_, **__: None)
+        runner = PassRunner(
+            self.table, self.engine, role("w", self.engine), cost_model, engine.max_rows
         )
+        self.scheduler = Scheduler(self.table, runner, prefill_chunk)
+        self.scheduler._sessions = self.table.requests  # for engine/test_transfer.py
+
+    def receive(self, *jobs):
+        """Hands over the jobs and waits for their grammars, so that all share the next pass."""
+        for job in jobs:
+            self.scheduler.receive(job)
+        wait(held.context.start for held in self.table.requests.values() if held.context.start)
 
     def ask(self, *messages):
         for message in messages:
@@ -56,12 +67,12 @@ def header(request):
 
 
 def context(request, tokens, base):
-    own = {
+    fields = {
         "base": base,
         "tokens": tokens,
         "setup": None if base else RequestSetup(1, Sampling(300)),
     }
-    return header(request) | own
+    return header(request) | fields
 
 
 def verify(request, tokens, base=0, tree=None):

@@ -11,12 +11,15 @@ from specfleet_workers.sampling.logits import Rows
 
 
 class Context:
+    """One request's tokens on a worker, with the KV, grammar state and lookup that follow them."""
+
     def __init__(
         self, setup: RequestSetup, sequence: Sequence, start: Future[GrammarState] | None
     ) -> None:
-        self.setup, self.sequence = setup, sequence
+        self.setup = setup
+        self.sequence = sequence
         self.sampling_group = setup.sampling.group
-        self.start = start  # its grammar, compiled in another thread, while other requests go on
+        self.start = start  # its grammar's first state, compiled in another thread
         self.tokens: list[int] = []  # as sent; a drafter's sequence may hold stand-ins
         self.grammar: GrammarState | None = None
         self._lookup: Lookup | None = None
@@ -35,8 +38,12 @@ class Context:
     def commit(
         self, base: int, tokens: list[int], vocab_size: int, *, keep_tree: bool = False
     ) -> bool:
-        """Returns whether the tree below `tokens` was kept, which takes KV for all of them."""
-        num_old, old_end = len(self.tokens), self.tokens[base:]
+        """Makes the context its first `base` tokens, then `tokens`.
+
+        Returns whether the tree below `tokens` was kept, which takes KV for all of them.
+        """
+        num_old = len(self.tokens)
+        old_end = self.tokens[base:]
         if tokens[: len(old_end)] != old_end:  # no longer the text that these have followed
             self.grammar = self._lookup = None
         self.tokens[base:] = tokens
@@ -53,6 +60,7 @@ class Context:
         return is_kept
 
     def rows(self, paths: list[list[int]]) -> Rows:
+        """Describes the rows at the ends of `paths` for sampling, with the grammar's masks."""
         rows = Rows(self.tokens, self.setup.num_prompt_tokens, paths)
         if self.grammar is None:
             return rows

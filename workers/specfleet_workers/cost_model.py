@@ -12,7 +12,6 @@ _ROWS = (1, 2, 4, 6, 8, 12, 16, 24, 32, 64, 128, 256)
 # Past a pass of this many times one row's cost, every row costs about the same.
 _SATURATED = 3.0
 _MIN_PROBED_ROWS = 16
-_REPEATS = 2
 # How far one pass moves the whole curve, and the part of it that the pass lies on.
 _SPEED_GAIN = 0.15
 _SHAPE_GAIN = 0.05
@@ -22,9 +21,12 @@ _FORGIVEN_S = 30.0
 
 
 class CostModel:
+    """A pass's seconds by its rows: a measured shape, times how slow the machine is now."""
+
     def __init__(self, points: dict[int, float]) -> None:
         self._rows, self._shape = list(points), list(points.values())
-        self._slowness, self._measured_at = 1.0, time.monotonic()
+        self._slowness = 1.0
+        self._measured_at = time.monotonic()
         self._next_probe_s = _FORGIVEN_S
 
     @property
@@ -35,7 +37,7 @@ class CostModel:
         return CostCurve.fit(zip(self._rows, (slowness * s for s in self._shape), strict=False))
 
     def record(self, num_rows: int, seconds: float, *, has_prompt: bool = False) -> None:
-        """Other loads on a machine slow all passes alike, so most of a surprise goes to all."""
+        """Learns from one pass. Most of a surprise goes to the whole curve, as other loads do."""
         rows, shape = self._rows, self._shape
         if num_rows > rows[-1] and has_prompt:
             return  # its rows need no logits
@@ -52,10 +54,14 @@ class CostModel:
         self._slowness *= surprise**_SPEED_GAIN
         shape[end - 1] *= surprise ** (_SHAPE_GAIN * (1 - along))
         shape[end] *= surprise ** (_SHAPE_GAIN * along)
-        self._measured_at, self._next_probe_s = time.monotonic(), _FORGIVEN_S
+        self._measured_at = time.monotonic()
+        self._next_probe_s = _FORGIVEN_S
 
     def probe_again_if_unused(self, engine: Engine) -> None:
-        """Less and less often. The first probe may have met a busy machine."""
+        """Times small passes again on an unused worker, less and less often.
+
+        The first probe may have met a busy machine.
+        """
         if time.monotonic() - self._measured_at > self._next_probe_s:
             self._next_probe_s *= 4
             for index, rows in enumerate(self._rows):
@@ -64,13 +70,13 @@ class CostModel:
 
 
 def probe_costs(engine: Engine) -> CostModel:
-    """Times chains of growing length. The repeats are apart, so that a busy moment spoils one."""
+    """Times chains of growing length, in two sweeps, so that a busy moment spoils only one."""
     points: dict[int, float] = {}
     for rows in (rows for rows in _ROWS if rows <= engine.max_context):
         points[rows] = _time_pass(engine, rows)
         if rows >= _MIN_PROBED_ROWS and points[rows] > _SATURATED * min(points.values()):
             break
-    for rows in list(points) * (_REPEATS - 1):
+    for rows in points:
         points[rows] = min(points[rows], _time_pass(engine, rows))
     return CostModel(points)
 

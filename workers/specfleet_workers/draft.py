@@ -1,7 +1,7 @@
 """The draft role: grows a tree of guesses, a few nodes a pass."""
 
 from collections import defaultdict
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, cast
 
 import torch
@@ -21,26 +21,30 @@ from specfleet_workers.role import Task, reply_to
 from specfleet_workers.sampling import rejection
 from specfleet_workers.sampling.logits import Rows, process, score, spans, stacked
 
-MAX_CHILDREN = 3
+_MAX_CHILDREN = 3
 # Drafting ahead costs the request no time, so it takes any node with a chance of being of use.
 _AHEAD_PRICES = (0.01,) * 96
 
-Path = tuple[int, ...]  # the tokens from the root to a node
+TokenPath = tuple[int, ...]  # the tokens from the root to a node
 Ranked = list[list[tuple[int, float]]]  # for each row, its best tokens and their chances
 
 
 class Drafter:
-    requests_return_soon: ClassVar[bool] = False
+    """The role that drafts trees. It learns how often its guesses come true, by kind of request."""
+
+    jobs_wait: ClassVar[bool] = False
 
     def __init__(self, name: str, engine: Engine) -> None:
-        self._name, self._engine = name, engine
+        self._name = name
+        self._engine = engine
         self._calibrations: defaultdict[tuple[bool, ...], Calibration] = defaultdict(Calibration)
 
     def begin(self, job: Job, context: Context, previous: Task | None) -> Task:
         if not isinstance(job, DraftJob):
             raise ValueError("a drafter takes only draft jobs")
-        setup, vocab_size = context.setup, self._engine.vocab_size
-        known: dict[Path, list[Guess]] = {}
+        setup = context.setup
+        vocab_size = self._engine.vocab_size
+        known: dict[TokenPath, list[Guess]] = {}
         if isinstance(previous, _Drafting) and job.base == len(context.tokens):
             previous.growth.learn(job.tokens)
             # A draw is made for one round, and is of no use in another.
@@ -55,71 +59,71 @@ class Drafter:
         return _Drafting(self._name, job, context, growth, known, vocab_size, room)
 
     def advance(self, tasks: list[Task], logits: list[Tensor]) -> list[Deferred[Reply | None]]:
-        own = cast(list[_Drafting], tasks)
-        sampling, requests = own[0].sampling, [task.rows() for task in own]
+        drafts = cast(list[_Drafting], tasks)
+        sampling = drafts[0].sampling
+        requests = [task.rows() for task in drafts]
         processed = process(stacked(logits, requests), requests, sampling)
         if sampling.rejects:
-            return [own[0].draw(processed, *requests).then(own[0].take)]
-        # With the target's own noise, the best scores are guesses at the target's sample.
-        pairs = zip(own, requests, strict=True)
+            return [drafts[0].draw(processed, *requests).then(drafts[0].take)]
+        # With the target's noise, the best scores are guesses at the target's sample.
+        pairs = zip(drafts, requests, strict=True)
         places = [place for task, rows in pairs for place in rows.places(task.sampling.seed)]
         chances = score(processed, places, sampling).softmax(1)
-        top = chances.topk(min(MAX_CHILDREN, chances.shape[1]))
-        best = top.indices, top.values
+        top = chances.topk(min(_MAX_CHILDREN, chances.shape[1]))
         return [
-            Deferred(best, _paired, span).then(task.take)
-            for task, span in zip(own, spans(requests), strict=True)
+            Deferred((top.indices, top.values), _paired, span).then(task.take)
+            for task, span in zip(drafts, spans(requests), strict=True)
         ]
 
 
-class _Drafting:
-    def __init__(
-        self,
-        worker: str,
-        job: DraftJob,
-        context: Context,
-        growth: TreeBuilder,
-        known: dict[Path, list[Guess]],
-        vocab_size: int,
-        room: int,
-    ) -> None:
-        self.growth = growth
-        self._worker, self._job, self._context = worker, job, context
-        self._vocab_size, self._room = vocab_size, room
-        self._known = known  # the guesses at each node that has been run
-        self._running: list[Path] = []  # the sequence's tree holds only these and the known
-        self._draws: dict[Path, Draws] = {}
-        self._used_draws: list[Draws] = []
-        self._is_ahead = False
+@dataclass
+class _Drafting(Task):
+    """One draft job. It outlives its reply: to draft ahead, and to teach the next job."""
 
-    def known_after(self, tokens: list[int]) -> dict[Path, list[Guess]]:
+    worker: str
+    job: DraftJob
+    context: Context
+    growth: TreeBuilder
+    known: dict[TokenPath, list[Guess]]  # the guesses at each node that has been run
+    vocab_size: int
+    room: int  # the positions left in the context
+    # The nodes of the next pass. The sequence's tree holds only these and the known.
+    _running: list[TokenPath] = field(default_factory=list)
+    _draws: dict[TokenPath, Draws] = field(default_factory=dict)
+    _used_draws: list[Draws] = field(default_factory=list)
+    _is_ahead: bool = False
+
+    def known_after(self, tokens: list[int]) -> dict[TokenPath, list[Guess]]:
+        """Gives the known guesses that lie below `tokens`, by their paths from there."""
         start, size = tuple(tokens), len(tokens)
-        return {path[size:]: own for path, own in self._known.items() if path[:size] == start}
+        return {path[size:]: self.known[path] for path in self.known if path[:size] == start}
 
     def start(self) -> Reply | None:
         if not self.growth.limits.max_depth:
-            self._context.sequence.evict()
+            self.context.sequence.evict()
             return self.without_room()
-        if () in self._known:
+        if () in self.known:
             return self._go_on()
         self._running = [()]
-        self._run(self.growth.expected_end(ROOT))
+        self._ask_for(self.growth.expected_end(ROOT))
         return None
 
     @property
     def sampling(self) -> Sampling:
-        return self._context.setup.sampling
+        return self.context.setup.sampling
 
     def rows(self) -> Rows:
-        return self._context.rows([list(path) for path in self._running])
+        return self.context.rows([list(path) for path in self._running])
 
     def draw(self, processed: Tensor, rows: Rows) -> Deferred[Ranked]:
-        salt = f"{len(rows.context)} {len(self._known)}"
-        return rejection.draw(processed, rows, self.sampling, MAX_CHILDREN, salt).then(self._keep)
+        """Draws each row's children, for the `rejection` rule."""
+        salt = f"{len(rows.context)} {len(self.known)}"
+        return rejection.draw(processed, rows, self.sampling, _MAX_CHILDREN, salt).then(self._keep)
 
     def take(self, ranked: Ranked) -> Reply | None:
+        """Takes a pass's guesses into the tree. Replies, unless it asks for another pass."""
         for path, pairs in zip(self._running, ranked, strict=True):
-            self._known[path] = [
+            self.known[path] = [
                 Guess(token, rank, confidence)
                 for rank, (token, confidence) in enumerate(pairs)
                 if confidence > 0  # neither barred nor NaN
@@ -128,56 +132,61 @@ class _Drafting:
         if not self._is_ahead:
             return self._go_on()
         self._use_known()
-        return Ahead(**reply_to(self._job, self._worker), tree=self.growth.tree())
+        return Ahead(**reply_to(self.job, self.worker), tree=self.growth.tree())
 
     def without_room(self) -> Drafted:
-        first = self._known.get((), [])[:1]
+        """Replies with the tree as far as it has grown."""
+        first = self.known.get((), [])[:1]
         return Drafted(
-            **reply_to(self._job, self._worker),
+            **reply_to(self.job, self.worker),
             tree=self.growth.tree(),
             draws=self._used_draws,
             first_guess=first[0].token if first else None,
         )
 
-    def look_ahead(self) -> bool:
+    def draft_ahead(self) -> bool:
         """Goes on with the likeliest paths, one of which may hold the next root."""
         if not self._is_ahead:
-            self._is_ahead, limits = True, self.growth.limits
-            depth = min(self._room, 3 * limits.max_depth + 1)
+            self._is_ahead = True
+            limits = self.growth.limits
+            depth = min(self.room, 3 * limits.max_depth + 1)
             self.growth.limits = TreeLimits(_AHEAD_PRICES, depth, 0.01, limits.step_nodes)
             self._use_known()
-        return bool(self._running) or self._plan_step()
+        return bool(self._running) or self._ask_for_step()
 
     def _go_on(self) -> Drafted | None:
+        """Asks for the next step's rows, or replies if no step would pay."""
         self._use_known()
-        if self._plan_step():
+        if self._ask_for_step():
             return None
         # Lookup may know more than another step would pay for. Drafting ahead takes that step.
-        if not (self._job.ahead or self.sampling.rejects):
+        if not (self.job.ahead or self.sampling.rejects):
             self.growth.extend_by_lookup()
         return self.without_room()
 
     def _use_known(self) -> None:
+        """Extends every node whose guesses are known, with no pass."""
         growth = self.growth
-        while nodes := [
-            node for node in growth.frontier() if growth.path_tokens(node) in self._known
-        ]:
+        while nodes := [n for n in growth.frontier() if growth.path_tokens(n) in self.known]:
             # An extended node keeps its row under `rejection`, so there each is a decision.
             for node in nodes[: 1 if self._draws else None]:
-                growth.extend(node, self._known[growth.path_tokens(node)])
+                growth.extend(node, self.known[growth.path_tokens(node)])
                 if draws := self._draws.get(growth.path_tokens(node)):
                     self._used_draws.append(draws)
 
-    def _plan_step(self) -> bool:
+    def _ask_for_step(self) -> bool:
         if nodes := self.growth.next_step():
             for node in (self.growth.expected_end(nodes[0]), *nodes[1:]):
-                self._run(node)
+                self._ask_for(node)
         return bool(self._running)
 
-    def _run(self, end: int) -> None:
-        path, tree, node = self.growth.path_tokens(end), self._context.sequence.tree, ROOT
+    def _ask_for(self, end: int) -> None:
+        """Asks for a row for each node on the path to `end` that has none."""
+        path = self.growth.path_tokens(end)
+        tree = self.context.sequence.tree
+        node = ROOT
         for size, token in enumerate(path, 1):
-            if token >= self._vocab_size or (num_nodes := len(tree)) == MAX_TREE_NODES:
+            if token >= self.vocab_size or (num_nodes := len(tree)) == MAX_TREE_NODES:
                 return
             if (node := tree.add(node, token)) == num_nodes:
                 self._running.append(path[:size])

@@ -18,9 +18,13 @@ from specfleet_common.settings import Settings
 def heartbeat(
     settings: Settings, describe: Callable[[], Member], is_stuck: Callable[[], bool]
 ) -> Iterator[None]:
-    """A worker that is stuck falls silent, and so loses its requests to others."""
+    """Keeps the worker's record alive for the length of the block, then removes it.
+
+    A worker that is stuck falls silent, and so loses its requests to others.
+    """
     was_stopped = False
-    stopped, period_s = threading.Event(), min(HEARTBEAT_S, settings.member_ttl_s / 6)
+    stopped = threading.Event()
+    period_s = min(HEARTBEAT_S, settings.member_ttl_s / 6)
 
     async def beat() -> None:
         async with connect(settings) as streams:
@@ -33,6 +37,7 @@ def heartbeat(
 
     def run() -> None:
         while not stopped.is_set():
+            # Not `with_retries`: a beat must outlive every error, and its pauses end at a stop.
             # The serving loop meets the same failure, and reports it.
             with suppress(FatalError, RedisError):
                 asyncio.run(beat())

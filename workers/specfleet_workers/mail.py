@@ -15,15 +15,18 @@ _MAX_UNSENT = 16
 
 
 class Mail:
+    """A worker's inbox and outbox. Its tasks move messages only between passes."""
+
     def __init__(self, streams: Streams, name: str, tasks: asyncio.TaskGroup) -> None:
-        self._streams, self._tasks = streams, tasks
+        self._streams = streams
+        self._tasks = tasks
         self._received: list[Message] = []
         self._arrived = asyncio.Event()
         self._sending: set[asyncio.Task[None]] = set()
         tasks.create_task(self._receive_forever(inbox.Inbox(streams, name)))
 
     async def take(self, *, wait: bool) -> list[Message]:
-        """All that has come. With `wait`, waits a little for the first."""
+        """Takes all messages that have come. With `wait`, waits a little for the first."""
         if wait and not self._received:
             with suppress(TimeoutError):
                 async with asyncio.timeout(_IDLE_S):
@@ -36,19 +39,19 @@ class Mail:
         return messages
 
     async def send(self, replies: list[Reply]) -> None:
-        """Returns at once, unless Redis is behind or has to know before the next pass."""
+        """Sends in the background. Waits only if Redis is behind, or must know before a pass."""
         by_owner: defaultdict[str, list[Reply]] = defaultdict(list)
         for reply in replies:
             by_owner[reply.owner].append(reply)
-        for owner, own in by_owner.items():
-            task = self._tasks.create_task(inbox.send(self._streams, owner, own))
+        for owner, batch in by_owner.items():
+            task = self._tasks.create_task(inbox.send(self._streams, owner, batch))
             self._sending.add(task)
             task.add_done_callback(self._sending.discard)
         if len(self._sending) > _MAX_UNSENT or any(isinstance(r, Started) for r in replies):
             await asyncio.wait(self._sending)
 
-    async def _receive_forever(self, own: inbox.Inbox) -> None:
+    async def _receive_forever(self, source: inbox.Inbox) -> None:
         while True:
-            if messages := await own.receive():
+            if messages := await source.receive():
                 self._received += messages
                 self._arrived.set()

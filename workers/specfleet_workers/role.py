@@ -4,27 +4,34 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
-from specfleet_common.protocol.messages import Job, Reply
+from specfleet_common.protocol.messages import Header, Job, Reply
 from specfleet_workers.context import Context
 from specfleet_workers.engine.transfer import Deferred
 
 
-class Task(Protocol):
-    """One job in progress. It asks for rows by adding nodes to its sequence's tree."""
+class Task:
+    """One job in progress. It asks for rows by adding nodes to its sequence's tree.
+
+    Unless a role's task says otherwise, it needs a pass, waits for KV and ends with its reply.
+    """
 
     def start(self) -> Reply | None:
-        """Replies if it needs no pass."""
+        """Gives the reply, if it needs no pass."""
 
     def without_room(self) -> Reply | None:
-        """The reply to give when there is no KV for it, or None to wait for some."""
+        """Gives the reply for when there is no KV for it, or None to wait for some."""
 
-    def look_ahead(self) -> bool:
-        """After its reply: whether it has asked for more rows, which nobody waits for."""
+    def draft_ahead(self) -> bool:
+        """Asks for more rows after its reply, and returns whether it did."""
+        return False
 
 
 class Role(Protocol):
-    # Whether a request that was just answered is back so soon that a prompt should wait for it.
-    requests_return_soon: ClassVar[bool]
+    """What a worker does with its jobs: draft or verify."""
+
+    # Whether a job waits: for KV, and with a prefill, for the next pass of running requests.
+    # If not, its task replies when it has no room.
+    jobs_wait: ClassVar[bool]
 
     def begin(self, job: Job, context: Context, previous: Task | None) -> Task:
         """Commits the job's tokens to `context`. Raises ValueError for a job it cannot do."""
@@ -37,11 +44,5 @@ class Role(Protocol):
 
 
 def reply_to(job: Job, worker: str) -> dict[str, Any]:
-    """The fields that every reply to `job` has."""
-    return {
-        "request": job.request,
-        "owner": job.owner,
-        "round": job.round,
-        "traceparent": job.traceparent,
-        "worker": worker,
-    }
+    """Gives the fields that every reply to `job` has."""
+    return {name: getattr(job, name) for name in Header.model_fields} | {"worker": worker}

@@ -18,7 +18,9 @@ from specfleet_workers.sampling.verification import Claim, Verdict, verify
 
 @dataclass(frozen=True)
 class Target:
-    requests_return_soon: ClassVar[bool] = True
+    """The role that verifies trees. A tree too large for the cache loses its last nodes."""
+
+    jobs_wait: ClassVar[bool] = True
 
     name: str
     engine: Engine
@@ -26,7 +28,8 @@ class Target:
     def begin(self, job: Job, context: Context, previous: Task | None) -> Task:
         if not isinstance(job, VerifyJob):
             raise ValueError("a target takes only verify jobs")
-        tree, length = job.tree, job.base + len(job.tokens)
+        tree = job.tree
+        length = job.base + len(job.tokens)
         if max([*job.tokens, *tree.tokens], default=0) >= self.engine.vocab_size:
             raise ValueError(f"a token id is outside the vocabulary of {self.engine.vocab_size}")
         if length + max(map(tree.depth, range(len(tree))), default=0) > self.engine.max_context:
@@ -38,20 +41,19 @@ class Target:
         return _Verification(self.name, job, context)
 
     def advance(self, tasks: list[Task], logits: list[Tensor]) -> list[Deferred[Reply | None]]:
-        own = cast(list[_Verification], tasks)
-        claims = [task.claim() for task in own]
+        checks = cast(list[_Verification], tasks)
+        claims = [task.claim() for task in checks]
         verdicts = verify(claims, stacked(logits, [claim.rows for claim in claims]))
-        return [verdict.then(task.reply) for task, verdict in zip(own, verdicts, strict=True)]
+        return [verdict.then(task.reply) for task, verdict in zip(checks, verdicts, strict=True)]
 
 
 @dataclass(frozen=True)
-class _Verification:
+class _Verification(Task):
+    """One verify job. The pass that reaches its tree ends it."""
+
     worker: str
     job: VerifyJob
     context: Context
-
-    def start(self) -> None:
-        return None
 
     def claim(self) -> Claim:
         tree = self.context.sequence.tree
@@ -63,9 +65,3 @@ class _Verification:
         return Verified(
             **reply_to(self.job, self.worker), **vars(verdict), cached_tokens=num_cached
         )
-
-    def without_room(self) -> None:
-        return None
-
-    def look_ahead(self) -> bool:
-        return False

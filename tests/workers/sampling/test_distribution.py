@@ -38,6 +38,7 @@ def p_value(observed, expected):
     total, possible = observed.total(), {k: p for k, p in expected.items() if p > 0}
     if not observed.keys() <= possible.keys():
         return 0.0
+    assert total
     chi_square = sum((observed[k] - total * p) ** 2 / (total * p) for k, p in possible.items())
     halves = torch.tensor([len(possible) - 1, chi_square], dtype=torch.float64) / 2
     return float(torch.special.gammaincc(*halves))

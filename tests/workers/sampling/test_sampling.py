@@ -65,6 +65,7 @@ def test_samples_follow_the_distribution_that_transformers_would_draw_from(
     picks = score(logits.expand(count, 8), [(1, n) for n in range(count)], sampling).argmax(1)
     observed = picks.bincount(minlength=8)
     expected = warped(logits, temperature, top_k, top_p).softmax(1)[0] * count
+    assert (expected > 0).sum() > 1
     assert not observed[expected == 0].any()
     chi_square = ((observed - expected) ** 2 / expected)[expected > 0].sum()
     assert chi_square < 24.3  # passed 999 times in 1,000 with 7 degrees of freedom

@@ -21,7 +21,7 @@ from specfleet_common.protocol.messages import (
 from specfleet_common.request_setup import RequestSetup
 from specfleet_common.sampling import Sampling
 from specfleet_workers.draft import Drafter
-from specfleet_workers.scheduler.scheduler import FORGOTTEN_S, RUNNING_S, STALE_S
+from specfleet_workers.scheduler.table import FORGOTTEN_S, RUNNING_S, STALE_S
 from specfleet_workers.target import Target
 from tests.support import models
 from tests.support.scheduling import Harness, constrained, draft, header, speculate, verify
@@ -35,7 +35,7 @@ def test_a_whole_generation_equals_transformers(family, tmp_path):
     prompt = list(range(20, 29))
     output, trees = speculate(Harness(folder), Harness(folder, Drafter), prompt, 40)
     assert output == models.stock_greedy(folder, prompt, 40, eos_token_id=-1)
-    assert len(trees) < 20
+    assert 0 < len(trees) < 20
 
 
 def test_trees_branch_and_no_committed_token_is_run_twice(tiny, fair):
@@ -82,6 +82,7 @@ def test_a_worker_without_the_base_asks_for_the_whole_context(tiny):
 def test_a_job_that_is_sent_twice_has_the_same_answer(tiny):
     target = Harness(tiny)
     (first,) = target.ask(verify("a", [5, 6]), verify("a", [5, 6]))
+    assert isinstance(first, Verified)
     assert target.ask(verify("a", [5, 6])) == [first]
     assert target.passes == [[2]]
 
@@ -105,7 +106,8 @@ def test_a_bad_job_fails_alone(tiny, job, problem):
 def test_when_kv_is_full_the_younger_waits_or_is_rebuilt(tiny):
     target = Harness(tiny, kv_cache_gb=65 * KV_GB_PER_TOKEN)
     old, young = list(range(3, 35)), list(range(50, 82))
-    assert len(target.ask(verify("old", old), verify("young", young))) == 2
+    replies = target.ask(verify("old", old), verify("young", young))
+    assert [type(reply) for reply in replies] == [Verified, Verified]
     replies = target.ask(verify("young", [9], base=32), verify("old", [9], base=32))
     assert [reply.request for reply in replies] == ["old"]
     (reply,) = target.ask(Release(**header("old")))
@@ -119,8 +121,8 @@ def test_a_request_whose_owner_has_gone_quiet_gives_way_and_is_forgotten(tiny):
     target.now += STALE_S + 1
     assert [reply.request for reply in target.ask()] == ["next"]
     target.now += FORGOTTEN_S + 1
-    target.scheduler.tidy(dead_owners=())
-    assert (len(target.scheduler), target.engine.cache.pages.num_free) == (0, 4)
+    target.table.tidy(dead_owners=())
+    assert (len(target.table.requests), target.engine.cache.pages.num_free) == (0, 4)
 
 
 def test_a_drafter_without_room_answers_at_once_with_no_tree(tiny):
@@ -215,7 +217,7 @@ def test_out_of_memory_shrinks_batches_prompts_and_trees(tiny):
     ]
 
 
-def test_a_suspect_is_announced_before_it_runs_and_runs_alone(tiny):
+def test_a_quarantined_job_is_announced_first_and_shares_no_pass(tiny):
     target, steps = Harness(tiny), []
     for name, quarantined in (("plain", False), ("first", True), ("second", True)):
         target.scheduler.receive(changed(verify(name, [5]), quarantined=quarantined))
@@ -225,7 +227,7 @@ def test_a_suspect_is_announced_before_it_runs_and_runs_alone(tiny):
     assert target.passes == [[1], [1], [1]]
 
 
-def test_others_get_their_passes_between_two_suspects(tiny):
+def test_others_get_their_passes_between_two_quarantined_jobs(tiny):
     target = Harness(tiny)
     target.sabotage = lambda batch: setattr(target, "now", target.now + 1)
     jobs = [
@@ -241,16 +243,16 @@ def test_a_bulk_request_gives_its_kv_to_a_later_interactive_one(tiny):
     target.ask(
         changed(verify("bulk", [5] * 30), bulk=True), changed(verify("more", [7] * 30), bulk=True)
     )
-    assert [reply.request for reply in target.ask(verify("interactive", [6] * 30))] == [
-        "interactive"
-    ]
+    assert target.engine.cache.pages.num_free == 0
+    (reply,) = target.ask(verify("interactive", [6] * 30))
+    assert (type(reply), reply.request) == (Verified, "interactive")
 
 
 def test_a_dead_owners_requests_are_freed(tiny):
     target = Harness(tiny)
     target.ask(verify("a", [5] * 20), changed(verify("b", [5]), owner="alive"))
-    target.scheduler.tidy(dead_owners={"o"})
-    assert target.scheduler.owners == {"alive"}
+    target.table.tidy(dead_owners={"o"})
+    assert target.table.owners == {"alive"}
     assert target.engine.cache.pages.num_free == len(target.engine.cache.pages) - 1
 
 

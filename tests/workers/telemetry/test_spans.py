@@ -4,6 +4,7 @@ from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 from specfleet_common.protocol.messages import Job, Miss, Release
+from specfleet_workers.scheduler.records import Pass, PassPart
 from specfleet_workers.telemetry.spans import JobSpans
 
 
@@ -25,7 +26,7 @@ def test_a_batched_pass_has_one_span_that_links_every_request_in_it(traced):
     jobs = [Job(**fields, base=5, tokens=[1]) for fields in headers]
     for job in jobs:
         spans.received(job)
-    spans.passed([(job, 4, False) for job in jobs], 10, 20)
+    spans.passed(Pass([PassPart(job, 4, False) for job in jobs], 12, 10, 20))
     assert not finished()  # a kill now would leave a pass without its parent
     for fields in headers:
         spans.replied(Miss(**fields, worker="w"))
@@ -42,9 +43,10 @@ def test_a_long_prefill_is_one_span_even_if_its_job_is_sent_again_and_then_relea
     job = Job(**header(1), base=0, tokens=[1])
     for n in range(1, 401):
         spans.received(job)
-        spans.passed([(job, 256, True)], 10 * n, 10 * n + 5)
+        spans.passed(Pass([PassPart(job, 256, True)], 256, 10 * n, 10 * n + 5))
     spans.received(Release(**header(1)))
     (prefill,) = [span for span in finished() if span.name == "prefill"]
     assert (prefill.start_time, prefill.end_time) == (10, 4005)
     assert prefill.attributes["specfleet.rows"] == 400 * 256
     assert len(finished()) < 20
+    assert any(span.name == "pass" for span in finished())

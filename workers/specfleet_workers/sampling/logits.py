@@ -22,7 +22,7 @@ _LIKELY_NUCLEUS = 512
 
 @dataclass(frozen=True)
 class Rows:
-    """What came before each of a request's rows of logits: the context, then the row's own path."""
+    """One request's rows of logits, by what came before each: the context, then the row's path."""
 
     context: Sequence[int]
     num_prompt_tokens: int
@@ -40,19 +40,23 @@ class Rows:
 
 
 def stacked(logits: Sequence[Tensor], requests: Sequence[Rows]) -> Tensor:
-    if [len(own) for own in logits] != [len(rows.paths) for rows in requests]:
+    """Joins the requests' logits into one tensor."""
+    if [len(part) for part in logits] != [len(rows.paths) for rows in requests]:
         raise ValueError("a request has other rows than it asked for")  # and would shift the rest
     return torch.cat(list(logits)) if len(logits) > 1 else logits[0]
 
 
 def spans(requests: Sequence[Rows]) -> list[slice]:
-    """Where each request's rows lie among those of all."""
+    """Finds where each request's rows lie among those of all."""
     ends = accumulate((len(rows.paths) for rows in requests), initial=0)
     return [slice(*pair) for pair in pairwise(ends)]
 
 
 def process(logits: Tensor, requests: Sequence[Rows], sampling: Sampling) -> Tensor:
-    """Everything before temperature. Barred tokens get -inf."""
+    """Applies masks, `min_tokens`, bias and penalties: all that comes before temperature.
+
+    Barred tokens get -inf.
+    """
     logits = logits[:, : sampling.vocab_size]
     if any(rows.masks is not None for rows in requests):
         logits = _apply_masks(logits, requests)
@@ -65,7 +69,7 @@ def process(logits: Tensor, requests: Sequence[Rows], sampling: Sampling) -> Ten
 
 
 def truncate(logits: Tensor, sampling: Sampling) -> Tensor:
-    """min-p, top-k and top-p. Ties with the last token kept stay too, whatever a sort does."""
+    """Applies min-p, top-k and top-p. Ties with the last token kept stay, whatever a sort does."""
     if sampling.min_p:
         margin = sampling.temperature * math.log(sampling.min_p)
         logits = _bar_below(logits, logits.amax(1, keepdim=True) + margin)
@@ -81,7 +85,7 @@ def tempered(logits: Tensor, sampling: Sampling) -> Tensor:
 
 
 def score(processed: Tensor, places: list[Place], sampling: Sampling) -> Tensor:
-    """Scores whose argmax is the `match` rule's sample for each place."""
+    """Gives scores whose argmax is the `match` rule's sample for each place."""
     if sampling.greedy:
         return processed
     # The same argmax as logits / temperature + noise, on the logits' own scale.
@@ -106,7 +110,8 @@ def _apply_masks(logits: Tensor, requests: Sequence[Rows]) -> Tensor:
 
 def _unpack(masks: Sequence[int], like: Tensor) -> Tensor:
     width = like.shape[1]
-    num_bytes, kept = -(-width // 8), (1 << width) - 1
+    num_bytes = -(-width // 8)
+    kept = (1 << width) - 1
     data = bytearray().join((mask & kept).to_bytes(num_bytes, "little") for mask in masks)
     packed = upload(torch.frombuffer(data, dtype=torch.uint8), like.device).view(len(masks), -1, 1)
     bits = packed & upload([1 << bit for bit in range(8)], like.device, torch.uint8)
@@ -125,7 +130,7 @@ def _bar_early_end(logits: Tensor, positions: list[int], sampling: Sampling) -> 
 
 
 def _penalise(logits: Tensor, requests: Sequence[Rows], sampling: Sampling) -> Tensor:
-    """Repetition counts the prompt too; presence and frequency, only the output."""
+    """Applies the penalties. Repetition counts the prompt too; the others, only the output."""
     repetition = sampling.repetition_penalty
     if repetition == 1 and not sampling.presence_penalty and not sampling.frequency_penalty:
         return logits
@@ -138,7 +143,7 @@ def _penalise(logits: Tensor, requests: Sequence[Rows], sampling: Sampling) -> T
 
 
 def _count(requests: Sequence[Rows], like: Tensor) -> tuple[Tensor, Tensor]:
-    """For each row and token, how often it is in the prompt; and in the output, with the path."""
+    """Counts each token for each row: in the prompt, and in the output with the row's path."""
     # A line of counts for each row's path, then one for each request's prompt and its output.
     lines = [path for rows in requests for path in rows.paths]
     prompt_lines: list[int] = []
@@ -168,8 +173,9 @@ def _bar_below(logits: Tensor, floor: Tensor) -> Tensor:
 
 
 def _nucleus_floor(logits: Tensor, sampling: Sampling) -> Tensor:
-    """[rows, 1]: the last logit of the fewest tokens that together reach `top_p`."""
-    probabilities, width = tempered(logits, sampling).softmax(1), logits.shape[1]
+    """Finds the last logit of the fewest tokens that together reach `top_p`, as [rows, 1]."""
+    probabilities = tempered(logits, sampling).softmax(1)
+    width = logits.shape[1]
 
     def among(count: int) -> tuple[Tensor, Tensor]:
         top = logits.topk(min(count, width))

@@ -24,7 +24,7 @@ _MULTIPLIERS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111
 
 
 def gumbel(places: list[Place], vocab_size: int, device: torch.device) -> Tensor:
-    """[places, vocabulary], in float32."""
+    """Makes the noise for each place, as [places, vocabulary] in float32."""
     distinct = {place: row for row, place in enumerate(set(places))}
     numbers = [_key(*place) for place in distinct] + [distinct[place] for place in places]
     keys, rows = upload(numbers, device).split([len(distinct), len(places)])
@@ -40,7 +40,7 @@ def gumbel(places: list[Place], vocab_size: int, device: torch.device) -> Tensor
 
 
 def generator(seed: int, purpose: str) -> torch.Generator:
-    """For `rejection`, whose coins must have nothing to do with the noise above."""
+    """Makes a generator for `rejection`, whose coins must be independent of the Gumbel noise."""
     return torch.Generator().manual_seed(_key(seed, purpose))
 
 
@@ -50,5 +50,5 @@ def _key(seed: int, use: int | str) -> int:
 
 
 def _shift_right(bits: Tensor, count: int) -> Tensor:
-    """A logical shift: torch's own copies the sign bit."""
+    """Shifts in zeros, where torch's `>>` copies the sign bit."""
     return (bits >> count).bitwise_and_((1 << (64 - count)) - 1)

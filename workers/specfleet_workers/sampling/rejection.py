@@ -1,5 +1,6 @@
 """The `rejection` rule: the drafter's draws, and the target's answer to them."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -17,7 +18,7 @@ SUPPORT = 32
 def draw(
     processed: Tensor, rows: Rows, sampling: Sampling, count: int, salt: str
 ) -> Deferred[list[Draws]]:
-    """Up to `count` draws a row. `salt` differs for every call within a request."""
+    """Draws up to `count` tokens a row. `salt` differs for every call within a request."""
     top = tempered(truncate(processed, sampling), sampling).topk(min(SUPPORT, processed.shape[1]))
     # Sorting by logits plus Gumbel noise is drawing without replacement.
     waits = torch.empty(top.values.shape, dtype=torch.float64)
@@ -36,21 +37,21 @@ def draw(
 
 
 def pick(
-    processed: Tensor, rows: Rows, draws: list[Draws], sampling: Sampling, salt: str
+    processed: Tensor, rows: Rows, draws: Sequence[Draws], sampling: Sampling, salt: str
 ) -> Tensor:
-    """Each row's token: the first of its draws that is accepted, or else one from what is left.
+    """Picks each row's token: its first draw that is accepted, or else one from what is left.
 
     A draw x is accepted with min(1, p(x) / q(x)). After a refusal p becomes the normalised
     max(0, p - q), and q loses x. A row without draws samples p itself.
     """
     p = tempered(truncate(processed, sampling), sampling).double().softmax(1)
     by_path = {tuple(node.path): node for node in draws}
-    own = [by_path.get(tuple(path)) for path in rows.paths]
-    num_turns = max((len(node.drawn) for node in own if node), default=0)
-    drawn = [[-1] * num_turns for _ in own]
+    nodes = [by_path.get(tuple(path)) for path in rows.paths]
+    num_turns = max((len(node.drawn) for node in nodes if node), default=0)
+    drawn = [[-1] * num_turns for _ in nodes]
     places: list[int] = []
     logits: list[float] = []
-    for row, node in enumerate(own):
+    for row, node in enumerate(nodes):
         if node:
             # A GPU would answer a wrong index by failing every request.
             if max(node.tokens, default=0) >= p.shape[1]:
@@ -67,7 +68,8 @@ def pick(
     turns = upload(drawn, p.device)
     for turn in range(num_turns):
         token = turns[:, turn, None]
-        is_live, index = (token >= 0) & (picks < 0), token.clamp_min(0)
+        is_live = (token >= 0) & (picks < 0)
+        index = token.clamp_min(0)
         q = q_logits.softmax(1)
         is_accepted = coins[:, turn, None] * q.gather(1, index) < p.gather(1, index)
         picks = torch.where(is_live & is_accepted, token, picks)

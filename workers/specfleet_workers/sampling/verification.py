@@ -17,6 +17,8 @@ from specfleet_workers.sampling.logits import Rows, process, score, spans
 
 @dataclass(frozen=True)
 class Verdict:
+    """The outcome for one tree: the accepted nodes, and the token that follows them."""
+
     path: list[int]
     bonus: int
     logprobs: list[Logprobs]  # of the path's tokens and the bonus, if asked for
@@ -24,7 +26,7 @@ class Verdict:
 
 @dataclass(frozen=True)
 class Claim:
-    """One request's tree. Its rows are the root's, then each node's."""
+    """One request's tree, to be verified. Its rows are the root's, then each node's."""
 
     tree: TokenTree
     rows: Rows
@@ -33,12 +35,13 @@ class Claim:
 
 
 def verify(claims: Sequence[Claim], logits: Tensor) -> list[Deferred[Verdict]]:
-    """For requests of one `Sampling.group`."""
-    sampling, requests = claims[0].sampling, [claim.rows for claim in claims]
+    """Verifies the trees of requests of one `Sampling.group`, without waiting for the device."""
+    sampling = claims[0].sampling
+    requests = [claim.rows for claim in claims]
     processed = process(logits, requests, sampling)
     if sampling.rejects:
-        ((rows, draws),) = ((claim.rows, list(claim.draws)) for claim in claims)
-        picks = rejection.pick(processed, rows, draws, sampling, str(len(rows.context)))
+        (rows,) = requests  # such a request is a group of its own
+        picks = rejection.pick(processed, rows, claims[0].draws, sampling, str(len(rows.context)))
     else:
         places = [place for claim in claims for place in claim.rows.places(claim.sampling.seed)]
         picks = score(processed, places, sampling).argmax(1)
@@ -51,8 +54,9 @@ def verify(claims: Sequence[Claim], logits: Tensor) -> list[Deferred[Verdict]]:
 
 
 def warm_up(vocab_size: int, device: torch.device) -> None:
-    """A GPU loads each kernel at its first use, which would make the first drafts late."""
-    tree, logits = TokenTree([0], [ROOT], [0.0], [False]), torch.zeros(2, vocab_size, device=device)
+    """Verifies a made-up tree, so that a GPU loads its kernels before they make a draft late."""
+    tree = TokenTree([0], [ROOT], [0.0], [False])
+    logits = torch.zeros(2, vocab_size, device=device)
     for top_k in (0, 20):
         sampling = Sampling(vocab_size, 0, 1.0, top_k, 0.9, repetition_penalty=1.1, top_logprobs=3)
         claim = Claim(tree, Rows([0], 1, [[], [0]], masks=[1, 1]), sampling)
@@ -60,7 +64,7 @@ def warm_up(vocab_size: int, device: torch.device) -> None:
 
 
 def _reached(trees: list[TokenTree], picks: Tensor) -> Tensor:
-    """For each row, whether every row above it has picked the token that leads to it."""
+    """Finds the rows that are reached: every row above has picked the token that leads there."""
     if not any(trees):
         return picks.new_ones(len(picks), dtype=torch.bool)
     steps: list[list[tuple[int, int]]] = []  # for each row, such rows and tokens
@@ -70,7 +74,7 @@ def _reached(trees: list[TokenTree], picks: Tensor) -> Tensor:
         for token, parent in zip(tree.tokens, tree.parents, strict=True):
             steps.append([*steps[root + 1 + parent], (root + 1 + parent, token)])
     depth = max(map(len, steps))
-    numbers = [n for own in steps for step in own + [(0, -1)] * (depth - len(own)) for n in step]
+    numbers = [n for way in steps for step in way + [(0, -1)] * (depth - len(way)) for n in step]
     rows, tokens = upload(numbers, picks.device).view(len(steps), depth, 2).unbind(2)
     return ((picks[rows] == tokens) | (tokens < 0)).all(1)
 
@@ -78,7 +82,7 @@ def _reached(trees: list[TokenTree], picks: Tensor) -> Tensor:
 def _verdict(
     reached: list[bool], picks: list[int], peaks: list[float], *logprobs: list[Any]
 ) -> Verdict:
-    used = [row for row, own in enumerate(reached) if own]  # one path, since siblings differ
+    used = [row for row in range(len(reached)) if reached[row]]  # one path, since siblings differ
     if not all(math.isfinite(peaks[row]) for row in used):
         raise ValueError("the model's logits are not finite")
     scores = [_logprobs(*(table[row] for table in logprobs)) for row in used if logprobs]

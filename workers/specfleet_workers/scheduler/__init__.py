@@ -1,1 +1,1 @@
-"""Decides which jobs share the next pass, and runs it."""
+"""Holds a worker's jobs (`table`), plans the next pass (`plan`) and runs it (`runner`)."""

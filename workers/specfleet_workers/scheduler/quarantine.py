@@ -1,26 +1,29 @@
-"""Jobs at which a worker has died. They run one at a time, so that a death names its cause."""
-
-from collections.abc import Callable
+"""Gives quarantined jobs their turns."""
 
 from specfleet_common.protocol.messages import Job
+from specfleet_workers.scheduler.records import RequestKey
 
-Key = tuple[str, str]  # the owner and the request
 
+class QuarantineQueue:
+    """The jobs of requests at which a worker has died.
 
-class Suspects:
-    def __init__(self, clock: Callable[[], float]) -> None:
-        self.waiting: dict[Key, Job] = {}
-        self.current: Key | None = None
-        self._clock = clock
+    Each gets the worker to itself for a turn, so that another death names its cause.
+    """
+
+    def __init__(self) -> None:
+        self.waiting: dict[RequestKey, Job] = {}
+        self.current: RequestKey | None = None  # whose turn it is
         self._began_at = self._next_at = 0.0
 
-    def begin_turn(self, *, others_run: bool) -> Job | None:
-        """The next suspect's job, if its turn has come."""
-        if not self.waiting or (others_run and self._clock() < self._next_at):
+    def begin_turn(self, now: float, *, others_run: bool) -> Job | None:
+        """Begins the first waiting job's turn and returns the job, if its time has come."""
+        if others_run and now < self._next_at:
             return None
-        self.current, self._began_at = next(iter(self.waiting)), self._clock()
+        self.current = next(iter(self.waiting))
+        self._began_at = now
         return self.waiting[self.current]
 
-    def end_turn(self) -> None:
-        """Other requests now get as long as it took."""
-        self.current, self._next_at = None, 2 * self._clock() - self._began_at
+    def end_turn(self, now: float) -> None:
+        """Ends the turn. Other requests get as long as it took, before the next."""
+        self.current = None
+        self._next_at = 2 * now - self._began_at

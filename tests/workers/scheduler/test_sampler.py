@@ -13,8 +13,9 @@ from specfleet_common.protocol.messages import Failed
 from specfleet_common.sampling import Sampling
 from specfleet_workers.context import Context
 from specfleet_workers.draft import Drafter
-from specfleet_workers.sampling import sampler, verification
-from specfleet_workers.scheduler.scheduler import RUNNING_S
+from specfleet_workers.sampling import verification
+from specfleet_workers.scheduler import sampler
+from specfleet_workers.scheduler.table import RUNNING_S
 from specfleet_workers.target import Target
 from tests.support import models
 from tests.support.scheduling import Harness, constrained, draft, verify
@@ -51,12 +52,8 @@ def test_a_request_gets_in_a_group_what_it_gets_alone(tiny, role, monkeypatch):
     def replies(max_logits):
         monkeypatch.setattr(sampler, "_MAX_CPU_LOGITS", max_logits)
         harness = harness_of(tiny, role)
-        for job in jobs(role, SAMPLINGS, 32):
-            harness.scheduler.receive(job)
-        for session in harness.scheduler._sessions.values():
-            if session.context.start:
-                session.context.start.result()  # so that the passes are the same
-        return {own.request: own.model_dump(exclude={"busy_s"}) for own in harness.ask()}
+        harness.receive(*jobs(role, SAMPLINGS, 32))
+        return {reply.request: reply.model_dump(exclude={"busy_s"}) for reply in harness.ask()}
 
     alone = replies(1)
     assert len(alone) == 32
@@ -83,14 +80,16 @@ def test_more_requests_of_one_kind_take_no_more_operations(tiny, role, monkeypat
         counts.append(operations.count)
         return finishes
 
-    monkeypatch.setattr("specfleet_workers.scheduler.scheduler.sample", counting)
+    monkeypatch.setattr("specfleet_workers.scheduler.runner.sample", counting)
     for count in (3, 24):
         harness = harness_of(tiny, role)
         for job in jobs(role, SAMPLINGS[1:2], count):
             if not job.setup.grammar:
                 harness.scheduler.receive(job)
         harness.scheduler.step()
-    assert counts[0] == counts[1]
+        assert len(harness.passes[0]) > count / 2
+        assert not any(isinstance(reply, Failed) for reply in harness.scheduler.take_replies())
+    assert counts[0] == counts[1] > 0
 
 
 def test_a_request_that_cannot_be_sampled_fails_alone(tiny, monkeypatch):
@@ -103,7 +102,7 @@ def test_a_request_that_cannot_be_sampled_fails_alone(tiny, monkeypatch):
 
     monkeypatch.setattr(Context, "rows", poisoned)
     replies = Harness(tiny).ask(*(verify(str(token), [5, token]) for token in (65, 66, 67)))
-    assert {own.request: isinstance(own, Failed) for own in replies} == {
+    assert {reply.request: isinstance(reply, Failed) for reply in replies} == {
         "65": False,
         "66": True,
         "67": False,
@@ -114,7 +113,7 @@ def test_a_tree_too_large_to_sample_is_dropped_and_not_the_request(tiny, monkeyp
     process, spoiled = verification.process, []
 
     def short_of_memory(logits, *arguments):
-        assert not any(own() is not None for own in spoiled)
+        assert not any(tensor() is not None for tensor in spoiled)
         if len(logits) > 1:
             spoiled.append(weakref.ref(half_done := logits.clone()))
             raise torch.OutOfMemoryError(f"no room beside {half_done.shape}")
@@ -127,4 +126,5 @@ def test_a_tree_too_large_to_sample_is_dropped_and_not_the_request(tiny, monkeyp
     replies = target.ask(verify("tree", prompt, tree=tree), verify("plain", prompt))
     target.now += RUNNING_S  # a first pass waits for those of running requests
     replies += target.ask()
-    assert [(own.path, own.bonus) for own in replies] == [([], truth[0])] * 2
+    assert spoiled
+    assert [(reply.path, reply.bonus) for reply in replies] == [([], truth[0])] * 2
