@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from specfleet.batch.records import OPENAI_ID, Record
+from specfleet.batch.records import OPENAI_ID, OutputRecord
 from specfleet.client.session import check
-from specfleet.console.inputs import read_json_lines
+from specfleet.console.files import read_json_lines
 from specfleet.gateway.answers import Answer, error_answer
 from specfleet.gateway.endpoints import read_call
 from specfleet.gateway.endpoints.base import Endpoint
@@ -19,13 +19,14 @@ from specfleet_common.protocol.events import DoneEvent, ErrorEvent, Json, StartE
 from specfleet_common.protocol.request import digest_of
 
 _OPENAI_FIELDS = {"custom_id", "method", "url", "body"}
-# The one problem that a line can have though its value was read.
+# The one problem that a line can have though its value was read. Its wording is part of such a
+# line's digest.
 _TWO_SCHEMAS = invalid("response_format", "the line has its own, and --schema gives another")
 
 
 @dataclass
-class Line:
-    """One of our requests. Its `id` is only a label, so it need not be unique or fit a key."""
+class InputLine:
+    """A line that holds a request in our form. Its `id` is only a label, and may repeat."""
 
     number: int
     value: dict[str, Any] = field(default_factory=dict)
@@ -42,13 +43,13 @@ class Line:
             return error
 
     def identity(self) -> str:
-        """Output files hold it, so it must stay the same from one release to the next."""
+        """Digests the line. Outputs hold the result, so it must not change between releases."""
         return digest_of({**_ordered(self.value), "": self.problem})
 
-    def answer(self, start: StartEvent, dones: list[DoneEvent]) -> Record:
+    def answer(self, start: StartEvent, dones: list[DoneEvent]) -> OutputRecord:
         return self._record(as_json(dones[0]) | {"model": start.model, "seed": start.seed})
 
-    def refusal(self, error: RequestError) -> Record:
+    def refusal(self, error: RequestError) -> OutputRecord:
         event = {"type": ErrorEvent.type, "code": error.code, "retryable": error.retryable}
         event["message"] = f"line {self.number}: {error}"
         if (metadata := self.value.get("metadata")) is not None and _is_writable(metadata):
@@ -62,10 +63,10 @@ class Line:
             raise refusal
         return [request]
 
-    def _record(self, event: Json) -> Record:
+    def _record(self, event: Json) -> OutputRecord:
         label = self._label("id")
         head = {"line": self.number, "id": self.digest if label is None else label}
-        return Record(head | event | {"digest": self.digest})
+        return OutputRecord(head | event | {"digest": self.digest})
 
     def _label(self, name: str) -> str | int | None:
         label = self.value.get(name)
@@ -76,17 +77,19 @@ class Line:
             raise invalid(name, f"should be text or a whole number, got {quote(label)}")
 
 
-class OpenAILine(Line):
+class OpenAILine(InputLine):
+    """A line of OpenAI's batch format. It needs a request for each of its `n` choices."""
+
     def identity(self) -> str:
         if not isinstance(body := self.value.get("body"), dict):
             return super().identity()
         return digest_of(self.value | {"body": digest_of(_ordered(body))})
 
-    def answer(self, start: StartEvent, dones: list[DoneEvent]) -> Record:
+    def answer(self, start: StartEvent, dones: list[DoneEvent]) -> OutputRecord:
         answer = Answer(self._call, self.digest, start)
         return self._response(200, answer.whole(dones), None)
 
-    def refusal(self, error: RequestError) -> Record:
+    def refusal(self, error: RequestError) -> OutputRecord:
         if not isinstance(self.requests, RequestError):
             error = self._call.reword(error)
         status, body = error_answer(error)
@@ -105,25 +108,27 @@ class OpenAILine(Line):
             raise invalid("method", f"should be POST, got {quote(method)}")
         return self._call.requests
 
-    def _response(self, status: int, body: object, error: object) -> Record:
+    def _response(self, status: int, body: object, error: object) -> OutputRecord:
         response = {"status_code": status, "request_id": self.digest, "body": body}
         head = {"id": OPENAI_ID + self.digest, "custom_id": self._label("custom_id")}
-        return Record(head | {"response": response, "error": error})
+        return OutputRecord(head | {"response": response, "error": error})
 
 
-def read_lines(file: Path | None, shared: Mapping[str, Any]) -> Iterator[Line]:
-    """`shared` holds the fields that flags give to every line."""
+def read_lines(file: Path | None, shared: Mapping[str, Any]) -> Iterator[InputLine]:
+    """Yields the input's lines. `shared` holds the fields that flags give to every line."""
     shared = _without_nulls(shared)
     if isinstance(refusal := check({"prompt": "", **shared}, compiles=True), RequestError):
         raise FatalError(str(refusal))
     for number, value in read_json_lines(file):
         if isinstance(value, ValueError):
-            yield Line(number, problem=str(value))
+            yield InputLine(number, problem=str(value))
         elif not isinstance(value, dict):
             example = '{"prompt": "..."}'
-            yield Line(number, problem=f"should be an object like {example}, got {quote(value)}")
+            yield InputLine(
+                number, problem=f"should be an object like {example}, got {quote(value)}"
+            )
         elif value.keys().isdisjoint(("custom_id", "body")):
-            yield Line(number, *_with_shared(value, shared))
+            yield InputLine(number, *_with_shared(value, shared))
         elif isinstance(value.get("body"), dict):
             body, problem = _with_shared(value["body"], shared)
             yield OpenAILine(number, value | {"body": body}, problem)
@@ -141,7 +146,7 @@ def _with_shared(body: dict[str, Any], shared: dict[str, Any]) -> tuple[dict[str
 
 
 def _ordered(body: dict[str, Any]) -> dict[str, Any]:
-    """A digest sorts keys, but the order of a schema's properties is part of its meaning."""
+    """Turns schemas into text: a digest sorts keys, but the order of properties has meaning."""
     schemas = body.keys() & {"response_format", "structured_outputs", "tools"}
     return body | {name: json.dumps(body[name]) for name in schemas}
 

@@ -9,29 +9,36 @@ from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
-from specfleet.batch.records import OPENINGS, Record
-from specfleet.batch.shelf import Shelf
-from specfleet.console.inputs import is_json
+from specfleet.batch.pending import PendingRecords
+from specfleet.batch.records import OPENINGS, OutputRecord
+from specfleet.console.files import fatal_on_os_error, is_json
 from specfleet_common.errors import FatalError
 
 _MAX_LINE_BYTES = 2**28  # so that a model's weights, named by mistake, are not read whole
 
 
-class Output:
-    def __init__(self, file: IO[bytes], name: str, shelf: Shelf, *, can_resume: bool) -> None:
-        self.name, self.shelf, self.can_resume = name, shelf, can_resume
+class OutputFile:
+    """The output, with the records that wait for their turn in it."""
+
+    def __init__(
+        self, file: IO[bytes], name: str, pending: PendingRecords, *, can_resume: bool
+    ) -> None:
+        self.name = name
+        self.pending = pending
+        self.can_resume = can_resume
         self._file = file
         self._end: int | None = None
 
-    def records(self, start: int = 0) -> Iterator[tuple[int | None, Record]]:
-        """Each with the offset of its end, or None if a kill came before its newline."""
+    def records(self, start: int = 0) -> Iterator[tuple[int | None, OutputRecord]]:
+        """Yields each record with the offset of its end, or None if a kill cut its newline."""
         if not self.can_resume:
             return
         self._file.seek(start)
         number = 0
         while data := self._file.readline(_MAX_LINE_BYTES):
-            number, is_whole = number + 1, data.endswith(b"\n")
-            if record := Record.parse(data):
+            number += 1
+            is_whole = data.endswith(b"\n")
+            if record := OutputRecord.parse(data):
                 yield self._file.tell() if is_whole else None, record
             elif data.strip() and (is_whole or not _is_torn_record(data)):
                 raise FatalError(
@@ -40,10 +47,10 @@ class Output:
                 )
 
     def keep_until(self, end: int) -> None:
-        """The rest goes at the next write, so a run that cannot start leaves the file whole."""
+        """Drops the rest at the next write, so a run that cannot start leaves the file whole."""
         self._end = end if self.can_resume else None
 
-    def append(self, record: Record) -> None:
+    def append(self, record: OutputRecord) -> None:
         self._cut()
         try:
             self._file.write(record.encode())
@@ -57,18 +64,18 @@ class Output:
         self._cut()
         if self.can_resume:
             os.fsync(self._file.fileno())
-        self.shelf.clear()
+        self.pending.clear()
 
     def _cut(self) -> None:
         if self._end is not None and self._file.seek(0, os.SEEK_END) > self._end:
-            self.shelf.sync()  # it has the only other copy
+            self.pending.sync()  # it has the only other copy
             self._file.truncate(self._file.seek(self._end))
         self._end = None
 
 
 @contextmanager
-def open_output(path: Path | None, source: Path | None) -> Iterator[Output]:
-    """None is a standard stream. Only a regular file can be resumed."""
+def open_output(path: Path | None, source: Path | None) -> Iterator[OutputFile]:
+    """Opens and locks the output; None is a standard stream. Only a regular file can resume."""
     name = str(path or "standard output")
     with suppress(OSError):
         status = path.stat() if path else os.fstat(1)
@@ -77,25 +84,23 @@ def open_output(path: Path | None, source: Path | None) -> Iterator[Output]:
             raise FatalError(f"{name} is the input itself; choose another output")
     is_new = path is not None and not path.exists()
     can_resume = path is not None and (is_new or path.is_file())
-    with ExitStack() as held:
+    with ExitStack() as stack:
         mode = "a+b" if can_resume else "wb"
-        file = held.enter_context(_open(path, mode)) if path else sys.stdout.buffer
-        shelf_path = None
+        file = stack.enter_context(_open(path, mode)) if path else sys.stdout.buffer
+        resume_file = None
         if path and can_resume:
             _lock(file, name)
-            shelf_path = (real := path.resolve()).with_name(f".{real.name}.resume")
-        shelf = held.enter_context(closing(Shelf(shelf_path)))
+            resume_file = (real := path.resolve()).with_name(f".{real.name}.resume")
+        pending = stack.enter_context(closing(PendingRecords(resume_file)))
         if is_new:
-            shelf.clear()  # removing the output is how to start again
-        yield Output(file, name, shelf, can_resume=can_resume)
+            pending.clear()  # removing the output is how to start again
+        yield OutputFile(file, name, pending, can_resume=can_resume)
 
 
 @contextmanager
 def _open(path: Path, mode: str) -> Iterator[IO[bytes]]:
-    try:
+    with fatal_on_os_error(f"cannot write {path}"):
         file = path.open(mode)
-    except OSError as error:
-        raise FatalError(f"cannot write {path}: {error.strerror}") from None
     try:
         yield file
     finally:

@@ -9,7 +9,7 @@ from typing import Never
 import structlog
 from tqdm import tqdm
 
-from specfleet.batch.records import Record
+from specfleet.batch.records import OutputRecord
 from specfleet.console.terminal import printable
 
 _MAX_ERRORS_SHOWN = 5
@@ -17,10 +17,14 @@ _MAX_ERRORS_SHOWN = 5
 log = structlog.get_logger()
 
 
-class Progress:
+class BatchProgress:
+    """Counts the lines that are done, failed or kept from earlier runs, and shows them."""
+
     def __init__(self, total: int, num_done: int, num_failed: int) -> None:
         self.num_failed = num_failed
-        self._total, self._num_done, self._num_kept = total, num_done, num_done - num_failed
+        self._total = total
+        self._num_done = num_done
+        self._num_kept = num_done - num_failed
         self._num_errors_shown = 0
         self._started_at = time.monotonic()
         self._bar: tqdm[Never] | None = None
@@ -38,7 +42,7 @@ class Progress:
                 self._bar.close()
             self._bar = None
 
-    def add(self, record: Record, *, is_kept: bool = False) -> None:
+    def add(self, record: OutputRecord, *, is_kept: bool = False) -> None:
         self._num_done += 1
         self._num_kept += is_kept
         if record.error:

@@ -14,12 +14,14 @@ _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 
 
 @dataclass(frozen=True)
-class Record:
+class OutputRecord:
+    """The answer to one line, or its error."""
+
     fields: dict[str, Any]
 
     @classmethod
     def parse(cls, data: bytes) -> Self | None:
-        """None if we did not write it."""
+        """Reads a line of the output. None if we did not write it."""
         try:
             record = cls(json.loads(data))
             if _DIGEST.fullmatch(record.digest) and (record.error or record.model):
@@ -43,12 +45,12 @@ class Record:
 
     @property
     def model(self) -> str:
-        """Only an answer has one."""
+        """The model that answered. An error has none."""
         return str((self.fields["response"]["body"] if self._is_openai else self.fields)["model"])
 
-    def at(self, number: int) -> "Record":
-        """The same, for a request that has moved to another line."""
-        return self if self._is_openai else Record(self.fields | {"line": number})
+    def at(self, number: int) -> "OutputRecord":
+        """Returns the same record, for a request that has moved to another line."""
+        return self if self._is_openai else OutputRecord(self.fields | {"line": number})
 
     def encode(self) -> bytes:
         text = json.dumps(self.fields, ensure_ascii=False)

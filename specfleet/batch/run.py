@@ -10,12 +10,12 @@ from typing import Any
 
 from redis.exceptions import RedisError
 
-from specfleet.batch.book import Book
-from specfleet.batch.earlier import Earlier
-from specfleet.batch.lines import Line
-from specfleet.batch.output import Output
-from specfleet.batch.progress import Progress
-from specfleet.batch.records import Record
+from specfleet.batch.input_table import InputTable
+from specfleet.batch.lines import InputLine
+from specfleet.batch.output import OutputFile
+from specfleet.batch.progress import BatchProgress
+from specfleet.batch.records import OutputRecord
+from specfleet.batch.resume import ResumePoint
 from specfleet.client.remote_request import RemoteRequest
 from specfleet.client.session import Session
 from specfleet.local.launcher import local_fleet
@@ -31,23 +31,33 @@ _PAUSE_S = 0.1  # nobody watches these tokens come
 _TICK_S = 10.0
 
 
-class Batch:
+class BatchRun:
+    """One run over the input, with at most `window` requests out at once."""
+
     def __init__(
-        self, settings: Settings, book: Book, output: Output, *, window: int, drop_stale: bool
+        self,
+        settings: Settings,
+        table: InputTable,
+        output: OutputFile,
+        *,
+        window: int,
+        drop_stale: bool,
     ) -> None:
-        self._settings, self._book, self._output = settings, book, output
+        self._settings = settings
+        self._table = table
+        self._output = output
         self._drop_stale = drop_stale
         self._lines_out, self._requests_out = asyncio.Semaphore(window), asyncio.Semaphore(window)
 
     async def run(self, *, num_drafts: int) -> int:
-        """Returns how many lines failed."""
+        """Completes the output, and returns how many lines failed."""
         target = self._settings.target
-        async with AsyncExitStack() as held:
+        async with AsyncExitStack() as stack:
             if self._settings.redis_url:
-                await self._connect(held, self._settings)
-                self._take_stock((await self._session.fleet() or {}).get("model"))
+                await self._connect(stack, self._settings)
+                self._resume((await self._session.fleet() or {}).get("model"))
             else:
-                self._take_stock(target.served_model_name or target.model_name)
+                self._resume(target.served_model_name or target.model_name)
             try:
                 missing = self._missing()
                 first = next(missing, None)
@@ -55,51 +65,48 @@ class Batch:
                     await self._answer_all(chain([first], missing))
                 elif first:  # only now is it worth loading a model
                     starting = local_fleet(self._settings, num_drafts=num_drafts)
-                    fleet = await held.enter_async_context(starting)
-                    await self._connect(held, fleet.settings)
+                    fleet = await stack.enter_async_context(starting)
+                    await self._connect(stack, fleet.settings)
                     await fleet.watch(self._answer_all(chain([first], missing)))
             except asyncio.CancelledError:
-                again = (
-                    "; leave the output in place and run the same command to go on"
-                    if self._output.can_resume
-                    else ""
-                )
-                self._progress.report(f"stopped{again}")
+                advice = "; leave the output in place and run the same command to go on"
+                self._progress.report("stopped" + (advice if self._output.can_resume else ""))
                 raise
         self._output.finish()
         self._progress.report("done")
         return self._progress.num_failed
 
-    async def _connect(self, held: AsyncExitStack, settings: Settings) -> None:
-        streams = await held.enter_async_context(connect(settings))
-        self._session = await held.enter_async_context(Session(streams, pause_s=_PAUSE_S))
+    async def _connect(self, stack: AsyncExitStack, settings: Settings) -> None:
+        streams = await stack.enter_async_context(connect(settings))
+        self._session = await stack.enter_async_context(Session(streams, pause_s=_PAUSE_S))
 
-    def _take_stock(self, model: str | None) -> None:
-        earlier = Earlier(self._book, self._output, model, drop_stale=self._drop_stale)
-        earlier.settle()
-        self._model, self._num_in_place = earlier.model, earlier.num_in_place
-        self._token = self._output.shelf.start_run()
-        self._progress = Progress(len(self._book), earlier.num_in_place, earlier.num_failed)
-        if not self._book:
+    def _resume(self, model: str | None) -> None:
+        resume = ResumePoint(self._table, self._output, model, drop_stale=self._drop_stale)
+        resume.apply()
+        self._model = resume.model
+        self._num_in_place = resume.num_in_place
+        self._token = self._output.pending.start_run()
+        self._progress = BatchProgress(len(self._table), resume.num_in_place, resume.num_failed)
+        if not self._table:
             self._progress.warn("the input holds no requests")
-        self._places = self._book.places(earlier.num_in_place)
+        self._places = self._table.places(resume.num_in_place)
         self._next_place = next(self._places, None)
 
-    def _missing(self) -> Iterator[Line]:
-        """The lines that need the fleet. It deals with the others on its way."""
-        for line in self._book.lines(self._num_in_place):
+    def _missing(self) -> Iterator[InputLine]:
+        """Yields the lines that need the fleet, and delivers the others on its way."""
+        for line in self._table.lines(self._num_in_place):
             self._reached = line.number
-            if kept := self._output.shelf.get(line.digest):
+            if kept := self._output.pending.get(line.digest):
                 self._deliver(kept, is_kept=True)
             elif isinstance(line.requests, RequestError):
                 self._deliver(line.refusal(line.requests))
             else:
                 yield line
 
-    async def _answer_all(self, lines: Iterator[Line]) -> None:
-        fights_output = not self._output.can_resume and sys.stdout.isatty()
+    async def _answer_all(self, lines: Iterator[InputLine]) -> None:
+        shares_terminal = not self._output.can_resume and sys.stdout.isatty()
         try:
-            with self._progress.bar(wanted=not fights_output):
+            with self._progress.bar(wanted=not shares_terminal):
                 async with asyncio.TaskGroup() as everything:
                     ticks = everything.create_task(self._tick_forever())
                     async with asyncio.TaskGroup() as answers:
@@ -122,12 +129,12 @@ class Batch:
             await asyncio.sleep(_TICK_S)
             self._progress.tick()
 
-    async def _answer(self, line: Line) -> None:
+    async def _answer(self, line: InputLine) -> None:
         assert not isinstance(line.requests, RequestError)
-        names = (f"batch-{self._token}-{line.digest}.{n}" for n in range(len(line.requests)))
         async with asyncio.TaskGroup() as group:
             tasks = [
-                group.create_task(self._ask(*one)) for one in zip(line.requests, names, strict=True)
+                group.create_task(self._ask(request, f"batch-{self._token}-{line.digest}.{n}"))
+                for n, request in enumerate(line.requests)
             ]
         calls, lasts = zip(*(task.result() for task in tasks), strict=True)
         if failure := next(filter(None, map(_failure, lasts)), None):
@@ -142,15 +149,18 @@ class Batch:
     async def _ask(
         self, request: dict[str, Any], request_id: str
     ) -> tuple[RemoteRequest, LastEvent]:
-        """The first id is that of the run before a kill, whose work the fleet may have or hold."""
+        """Sends a request, and again if it fails in passing or another model answered it.
+
+        The first id is that of the run before a kill, whose work the fleet may have or hold.
+        """
         delays_s = iter(_RETRY_DELAYS_S)
         async with self._requests_out:
             while True:
                 call = await self._session.send(request | {"id": request_id}, bulk=True)
                 failure = _failure(last := await call.last())
-                is_passing = failure and failure.retryable and failure.code != "timeout"
+                is_transient = failure and failure.retryable and failure.code != "timeout"
                 is_old = call.start and self._model not in (None, call.start.model)
-                if not (is_passing or is_old) or (delay_s := next(delays_s, None)) is None:
+                if not (is_transient or is_old) or (delay_s := next(delays_s, None)) is None:
                     return call, last
                 await call.forget()
                 await asyncio.sleep(delay_s)
@@ -164,18 +174,18 @@ class Batch:
                 f"{self._model}. Choose another output, or run again with --drop-stale"
             )
 
-    def _deliver(self, record: Record, *, is_kept: bool = False) -> None:
-        """Writes it if its turn has come, with those that waited for it; or else shelves it."""
-        shelf = self._output.shelf
+    def _deliver(self, record: OutputRecord, *, is_kept: bool = False) -> None:
+        """Adds a record to those pending, and writes all whose turn has come."""
+        pending = self._output.pending
         self._progress.add(record, is_kept=is_kept)
         if not is_kept:
-            shelf.put([record])
+            pending.put([record])
         # Not past `_missing`, which would then take a written line for one without an answer.
         while self._next_place and self._next_place[0] <= self._reached:
-            if not (waiting := shelf.get(self._next_place[1])):
+            if not (waiting := pending.get(self._next_place[1])):
                 break
             self._output.append(waiting.at(self._next_place[0]))
-            shelf.remove(waiting.digest)
+            pending.remove(waiting.digest)
             self._next_place = next(self._places, None)
 
 

@@ -27,7 +27,7 @@ def describe_machine() -> dict[str, Any]:
 
 
 def resident_bytes(pid: int) -> int:
-    """The peak where the system keeps it, and else the size now; 0 if the process is gone."""
+    """Returns a process's peak memory if the system keeps it, else its size now; 0 if gone."""
     if peak := _field(Path(f"/proc/{pid}/status"), "VmHWM"):
         return 1024 * int(peak.split()[0])
     with suppress(psutil.Error):
@@ -36,7 +36,7 @@ def resident_bytes(pid: int) -> int:
 
 
 def listener_of(port: int | None) -> int | None:
-    """The process that serves a local port, if the system will say."""
+    """Finds the process that serves a local port, if the system will say."""
     with suppress(psutil.Error):
         for connection in psutil.net_connections("tcp") if port else ():
             if connection.status == psutil.CONN_LISTEN and connection.laddr[1:] == (port,):

@@ -1,19 +1,22 @@
-"""Gives the contenders their turns, and writes down each answer as it comes."""
+"""One run: gives the contenders their turns, and records each answer as it comes."""
 
 import asyncio
 import random
 import secrets
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack
 
 import structlog
 
-from specfleet.bench.contender import AnswerError, Contender
-from specfleet.bench.plan import Plan
-from specfleet.bench.record import PrefixTrial, Record, Sample, Turn
+from specfleet.bench.contenders.base import AnswerError
+from specfleet.bench.contenders.startup import Contenders
+from specfleet.bench.machine import describe_machine
+from specfleet.bench.plan import RunPlan
+from specfleet.bench.record import ContenderInfo, PrefixTrial, Record, Sample, Turn
 from specfleet.bench.workload import Body
 from specfleet_common.errors import FatalError, quote
+from specfleet_common.settings import Settings
 
 _MAX_FAILED_TURNS = 3
 _PREFIX_TRIALS = 3
@@ -23,16 +26,45 @@ _ANY_VOCABULARY = range(32, 256)
 log = structlog.get_logger()
 
 
-class Measuring:
+def new_record(plan: RunPlan, baseline: str) -> Record:
+    return Record(
+        workload=plan.workload.name,
+        baseline=baseline,
+        machine=describe_machine(),
+        options={
+            "concurrencies": plan.concurrencies,
+            "requests": plan.num_requests,
+            "repeats": plan.num_repeats,
+            "max_tokens": max(body["max_tokens"] for body in plan.workload.bodies),
+        },
+        contenders={name: ContenderInfo(kind=plan.kind_of(name)) for name in plan.names},
+        cases=plan.workload.cases,
+        prefix_tokens=plan.prefix_tokens,
+    )
+
+
+async def measure(
+    settings: Settings, plan: RunPlan, record: Record, save: Callable[[], None]
+) -> None:
+    """Does one whole run. What it has measured is in `record`, however it ends."""
+    async with AsyncExitStack() as stack:
+        contenders = Contenders(settings, plan, record, stack)
+        await contenders.start()
+        await contenders.watch(_TurnRunner(plan, contenders, record, save).run())
+        await contenders.note_departures()
+        record.is_complete = True
+
+
+class _TurnRunner:
+    """Runs a plan's turns and prefix trials. A contender that keeps failing is dropped."""
+
     def __init__(
-        self,
-        plan: Plan,
-        contenders: Mapping[str, Contender],
-        record: Record,
-        after_turn: Callable[[], None],
+        self, plan: RunPlan, contenders: Contenders, record: Record, save: Callable[[], None]
     ) -> None:
-        self._plan, self._contenders, self._record = plan, contenders, record
-        self._after_turn = after_turn
+        self._plan = plan
+        self._contenders = contenders
+        self._record = record
+        self._save = save
         self._failed_turns = dict.fromkeys(plan.names, 0)  # in a row
 
     async def run(self) -> None:
@@ -40,20 +72,31 @@ class Measuring:
         schedule = list(self._schedule())
         num_done = dict.fromkeys(self._plan.concurrencies, 0)
         for step, (concurrency, cases) in enumerate(schedule, 1):
-            number, names = num_done[concurrency], self._fit_for(concurrency)
+            names = self._fit_for(concurrency)
+            number = num_done[concurrency]
             num_done[concurrency] += 1
             # Going first, or after a given rival, must favour nobody for long.
             for place in range(len(names)):
                 name = names[(number + place) % len(names)]
                 turn = Turn(contender=name, concurrency=concurrency, number=number)
                 await self._take(turn, cases)
-                log.info(f"turn {step} of {len(schedule)}", **_describe(turn))
+                log.info(
+                    f"turn {step} of {len(schedule)}",
+                    contender=name,
+                    concurrency=concurrency,
+                    tokens=sum(sample.num_tokens for sample in turn.samples),
+                    seconds=round(turn.seconds or 0, 2),
+                )
                 self._judge(turn)
                 self._after_turn()
         if self._plan.prefix_tokens:
             for _ in range(_PREFIX_TRIALS * self._plan.num_repeats):
                 await self._try_prefix(self._plan.prefix_tokens)
                 self._after_turn()
+
+    def _after_turn(self) -> None:
+        self._contenders.note_peak_memory()
+        self._save()
 
     async def _warm_up(self) -> None:
         for name in self._plan.names:
@@ -62,21 +105,21 @@ class Measuring:
                     raise FatalError(f"{name} failed its warm-up: {error!r}")
 
     def _schedule(self) -> Iterator[tuple[int, list[int]]]:
-        """Each turn's concurrency and cases. One at a time, a turn is a single request."""
+        """Yields each turn's concurrency and cases. At concurrency 1, a turn is one request."""
         plan = self._plan
         for _ in range(plan.num_repeats if plan.num_requests else 0):
             for concurrency in plan.concurrencies:
                 count = max(plan.num_requests, concurrency)
                 cases = [index % len(plan.workload.cases) for index in range(count)]
-                for own in [cases] if concurrency > 1 else [[case] for case in cases]:
-                    yield concurrency, own
+                for of_turn in [cases] if concurrency > 1 else [[case] for case in cases]:
+                    yield concurrency, of_turn
 
     def _fit_for(self, concurrency: int) -> list[str]:
         return [
             name
             for name, num_failed in self._failed_turns.items()
             if num_failed < _MAX_FAILED_TURNS
-            and (concurrency == 1 or name not in self._plan.stock_modes)
+            and (concurrency == 1 or name not in self._plan.transformers_modes)
         ]
 
     async def _take(self, turn: Turn, cases: list[int]) -> None:
@@ -98,14 +141,15 @@ class Measuring:
     async def _ask(self, name: str, body: Body) -> Sample:
         try:
             async with asyncio.timeout(self._plan.timeout_s):
-                return await self._contenders[name].answer(body)
+                return await self._contenders.by_name[name].answer(body)
         except AnswerError as error:
             return Sample(error=str(error))
         except TimeoutError:
             return Sample(error=f"no whole answer in {self._plan.timeout_s:g} s")
 
     def _judge(self, turn: Turn) -> None:
-        name, errors = turn.contender, [sample.error for sample in turn.samples if sample.error]
+        name = turn.contender
+        errors = [sample.error for sample in turn.samples if sample.error]
         if errors:
             log.warning(f"{name} failed", requests=len(errors), cause=quote(errors[0]))
         has_failed = len(errors) == len(turn.samples)
@@ -114,7 +158,7 @@ class Measuring:
             self._record.notes.append(f"{name} was dropped after {_MAX_FAILED_TURNS} failed turns")
 
     async def _try_prefix(self, num_tokens: int) -> None:
-        """Reading a prompt takes the same time whatever it says, so its tokens are random."""
+        """Times two prompts with one prefix. Prefill takes as long for any, so it is random."""
         name = next(iter(self._plan.fleet_modes))
         prefix = random.choices(_ANY_VOCABULARY, k=num_tokens)
         shared = {"cache_salt": secrets.token_hex(8), "temperature": 0, "max_tokens": 8}
@@ -125,12 +169,3 @@ class Measuring:
             if error := samples[-1].error:
                 raise FatalError(f"--prefix {num_tokens}: {error}")
         self._record.prefix_trials.append(PrefixTrial(cold=samples[0], repeated=samples[1]))
-
-
-def _describe(turn: Turn) -> dict[str, Any]:
-    return {
-        "contender": turn.contender,
-        "concurrency": turn.concurrency,
-        "tokens": sum(sample.num_tokens for sample in turn.samples),
-        "seconds": round(turn.seconds or 0, 2),
-    }

@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import urlsplit
 
+from specfleet.bench.record import Kind
 from specfleet.bench.workload import Body, Workload
-from specfleet.console.inputs import parse_json
+from specfleet.console.files import parse_json
 from specfleet_common.errors import FatalError, did_you_mean, quote
 
 MAX_CONCURRENCY = 1024
@@ -17,6 +18,8 @@ _NAME = re.compile(r"([A-Za-z0-9][A-Za-z0-9_.+-]{0,39})=(.*)", re.DOTALL)
 
 @dataclass(frozen=True)
 class FleetMode:
+    """A way to run the fleet: request fields, and the parts that it has."""
+
     fields: Mapping[str, str] = field(default_factory=dict)
     # No request can turn these off, so such a mode needs a fleet of its own.
     drafter: bool = True
@@ -31,12 +34,12 @@ FLEET_MODES = {
     "no-drafter": FleetMode(drafter=False),
     "no-lookup": FleetMode(lookup=False),
 }
-STOCK_MODES = ("transformers", "transformers-assisted", "transformers-lookup")
-MODES = (*FLEET_MODES, *STOCK_MODES)
-STOCK_DTYPES = ("float32", "bfloat16", "float16", "auto")
+TRANSFORMERS_MODES = ("transformers", "transformers-assisted", "transformers-lookup")
+MODES = (*FLEET_MODES, *TRANSFORMERS_MODES)
+TRANSFORMERS_DTYPES = ("float32", "bfloat16", "float16", "auto")
 # Request fields that only say how the fleet goes about its work.
 FLEET_FIELDS = ("speculation", "jump_forward", "verification", "json_whitespace", "timeout_s")
-_STOCK_FIELDS = {
+_TRANSFORMERS_FIELDS = {
     *("prompt", "messages", "prompt_token_ids", "chat_template_kwargs"),
     *("max_tokens", "ignore_eos", "temperature", "seed", *FLEET_FIELDS),
 }
@@ -44,23 +47,27 @@ _STOCK_FIELDS = {
 
 @dataclass(frozen=True)
 class PeerSpec:
+    """Where a peer is, and what is added to its requests."""
+
     url: str
     body: Body
     api_key: str | None = field(default=None, repr=False)
 
 
 @dataclass(frozen=True)
-class Plan:
+class RunPlan:
+    """The contenders of a run, and the requests that each is sent."""
+
     workload: Workload
     modes: list[str]
     peers: dict[str, PeerSpec]
     concurrencies: list[int]
     num_requests: int
-    num_repeats: int = 1
-    prefix_tokens: int | None = None
-    num_drafts: int = 1
-    stock_dtype: str = "float32"
-    timeout_s: float = 900.0
+    num_repeats: int
+    prefix_tokens: int | None
+    num_drafts: int
+    transformers_dtype: str
+    timeout_s: float
 
     def __post_init__(self) -> None:
         if not self.names:
@@ -71,10 +78,12 @@ class Plan:
             raise FatalError("--prefix measures the fleet, so --modes needs one of its modes")
         if not self.timeout_s > 0:
             raise FatalError("--timeout-s should be more than 0")
-        if self.stock_dtype not in STOCK_DTYPES:
-            raise FatalError(f"--transformers-dtype should be one of {', '.join(STOCK_DTYPES)}")
-        if self.stock_modes:
-            self._check_stock()
+        if self.transformers_dtype not in TRANSFORMERS_DTYPES:
+            raise FatalError(
+                f"--transformers-dtype should be one of {', '.join(TRANSFORMERS_DTYPES)}"
+            )
+        if self.transformers_modes:
+            self._check_transformers()
 
     @property
     def names(self) -> list[str]:
@@ -85,15 +94,18 @@ class Plan:
         return {name: FLEET_MODES[name] for name in self.modes if name in FLEET_MODES}
 
     @property
-    def stock_modes(self) -> list[str]:
-        return [name for name in self.modes if name in STOCK_MODES]
+    def transformers_modes(self) -> list[str]:
+        return [name for name in self.modes if name in TRANSFORMERS_MODES]
 
-    def _check_stock(self) -> None:
+    def kind_of(self, name: str) -> Kind:
+        return "peer" if name in self.peers else "fleet" if name in FLEET_MODES else "transformers"
+
+    def _check_transformers(self) -> None:
         if 1 not in self.concurrencies:
             raise FatalError("transformers takes one request at a time: add 1 to --concurrency")
         used = zip(self.workload.bodies[: self.num_requests], self.workload.cases, strict=False)
         for body, case in used:
-            unmet = sorted(body.keys() - _STOCK_FIELDS)
+            unmet = sorted(body.keys() - _TRANSFORMERS_FIELDS)
             if unmet or body["temperature"]:
                 raise FatalError(
                     "transformers is timed on plain greedy requests, and "
@@ -130,7 +142,7 @@ def read_peers(urls: list[str], bodies: list[str], keys: list[str]) -> dict[str,
             raise FatalError(f"--peer {name}: the URL should look like http://host:port/v1")
         named[name] = url.rstrip("/")
     shared: Body = {}
-    own: dict[str, Body] = {name: {} for name in named}
+    by_peer: dict[str, Body] = {name: {} for name in named}
     for text in bodies:
         if not named:
             raise FatalError("--peer-body needs a --peer")
@@ -138,14 +150,14 @@ def read_peers(urls: list[str], bodies: list[str], keys: list[str]) -> dict[str,
             shared |= _read_object(text)
         else:
             name, value = _named(text, "--peer-body", "JSON or NAME=JSON")
-            own[check_name(name, named, "--peer-body")] |= _read_object(value)
+            by_peer[check_name(name, named, "--peer-body")] |= _read_object(value)
     api_keys = {}
     for text in keys:
         name, variable = _named(text, "--peer-key-env", "NAME=VARIABLE")
         if not os.environ.get(variable):  # never quoted: it may be the key, given by mistake
             raise FatalError(f"--peer-key-env {name}: no such environment variable is set")
         api_keys[check_name(name, named, "--peer-key-env")] = os.environ[variable].strip()
-    return {n: PeerSpec(url, shared | own[n], api_keys.get(n)) for n, url in named.items()}
+    return {n: PeerSpec(url, shared | by_peer[n], api_keys.get(n)) for n, url in named.items()}
 
 
 def check_name(name: str, names: Iterable[str], flag: str) -> str:
@@ -168,12 +180,8 @@ def _is_http(url: str) -> bool:
     try:
         parts = urlsplit(url)
         is_plain = url.isprintable() and not (parts.query or parts.fragment)
-        return (
-            parts.scheme in ("http", "https")
-            and bool(parts.hostname)
-            and is_plain
-            and parts.port != 0
-        )
+        has_address = bool(parts.hostname) and parts.port != 0
+        return parts.scheme in ("http", "https") and has_address and is_plain
     except ValueError:
         return False
 

@@ -1,11 +1,12 @@
 """What a run measured, as it is saved. Every figure is derived from this."""
 
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from specfleet.console.inputs import parse_json, read_text
+from specfleet.console.files import parse_json, read_text
 from specfleet_common.errors import FatalError, cause, field_path
 
 Kind = Literal["fleet", "transformers", "peer"]
@@ -38,7 +39,7 @@ class Sample(BaseModel):
 
     @property
     def from_first_pass(self) -> list[tuple[float, int]]:
-        """The arrivals, less a grammar's opening, which is sent before the prompt is read."""
+        """The arrivals, less a grammar's opening, which is sent before the prefill."""
         num_left = self.stats.get("opening_tokens", 0)
         for index, (_, count) in enumerate(self.arrivals):
             if (num_left := num_left - count) < 0:
@@ -65,23 +66,29 @@ class Turn(BaseModel):
 
 
 class PrefixTrial(BaseModel):
+    """The answers to two prompts with one prefix: the first to send it, and the next."""
+
     cold: Sample
     repeated: Sample
 
 
-class Entrant(BaseModel):
+class ContenderInfo(BaseModel):
+    """A contender's kind, and the settings that it ran with."""
+
     kind: Kind
     settings: dict[str, Any] = {}
 
 
 class Record(BaseModel):
+    """A whole run: its contenders, its cases and every sample."""
+
     format: Literal[1] = 1
     workload: str
     baseline: str
     is_complete: bool = False
     machine: dict[str, Any] = {}
     options: dict[str, Any] = {}
-    contenders: dict[str, Entrant] = Field(min_length=1)
+    contenders: dict[str, ContenderInfo] = Field(min_length=1)
     peak_memory_bytes: dict[str, int] = {}
     notes: list[str] = []
     cases: list[Case]
@@ -95,9 +102,14 @@ class Record(BaseModel):
         return "plain" if "plain" in self.contenders else next(iter(self.contenders))
 
     def of_targets(self, field: str) -> list[str]:
-        """The values that the fleet's targets gave for one field of their descriptions."""
-        members = (m for own in self.contenders.values() for m in own.settings.get("members", []))
+        """Lists the values that the fleet's targets gave for one field of their descriptions."""
+        members = (m for one in self.contenders.values() for m in one.settings.get("members", []))
         return sorted({str(m[field]) for m in members if m["role"] == "target" and m.get(field)})
+
+
+def answers(turns: Iterable[Turn]) -> list[Sample]:
+    """Lists the samples of these turns that did not fail."""
+    return [sample for turn in turns for sample in turn.samples if not sample.error]
 
 
 def load_record(file: Path) -> Record:

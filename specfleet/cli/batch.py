@@ -1,4 +1,4 @@
-"""The `specfleet batch` command."""
+"""`specfleet batch`: a file of requests in, a file of answers out."""
 
 from pathlib import Path
 from typing import Annotated
@@ -7,14 +7,14 @@ import typer
 from typer import Argument, Option
 
 from specfleet.cli import flags
-from specfleet.cli.flags import with_settings
+from specfleet.console.files import read_response_format
 from specfleet.local import signals
 from specfleet_common.settings import Settings
 
 _SOME_FAILED = 3
 
 
-@with_settings(flags.FLEET)
+@flags.with_settings(flags.FLEET)
 def batch(
     settings: Settings,
     file: Annotated[
@@ -32,14 +32,13 @@ def batch(
         bool,
         Option("--drop-stale", help="Drop the output's answers that this run does not ask for."),
     ] = False,
-    drafts: Annotated[int, Option(min=0, help="Draft workers of a private fleet.")] = 1,
+    drafts: flags.PrivateDrafts = 1,
 ) -> None:
     """Answer a file of requests, in order. Run again, it does only what is missing."""
-    from specfleet.batch.book import open_book
+    from specfleet.batch.input_table import open_input_table
     from specfleet.batch.lines import read_lines
     from specfleet.batch.output import open_output
-    from specfleet.batch.run import Batch
-    from specfleet.console.inputs import read_response_format
+    from specfleet.batch.run import BatchRun
 
     source, target = (None if str(path) == "-" else path for path in (file, output))
     shared = {
@@ -48,10 +47,10 @@ def batch(
         "temperature": temperature,
     }
     with (
-        open_book(read_lines(source, shared)) as book,
+        open_input_table(read_lines(source, shared)) as lines,
         open_output(target, source) as out,
     ):
-        work = Batch(settings, book, out, window=window, drop_stale=drop_stale)
+        work = BatchRun(settings, lines, out, window=window, drop_stale=drop_stale)
         num_failed = signals.run(work.run(num_drafts=drafts))
     if num_failed:
         raise typer.Exit(_SOME_FAILED)

@@ -1,25 +1,30 @@
-"""The options of `specfleet bench`."""
+"""`specfleet bench`: measures a run, or reports saved ones."""
 
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
-from specfleet.bench.findings import problems
-from specfleet.bench.output import Output
-from specfleet.bench.plan import MODES, Plan, check_name, read_concurrencies, read_modes, read_peers
+from specfleet.bench.plan import (
+    MODES,
+    RunPlan,
+    check_name,
+    read_concurrencies,
+    read_modes,
+    read_peers,
+)
 from specfleet.bench.record import load_record
-from specfleet.bench.summary import summarise
+from specfleet.bench.report.reporter import Reporter
+from specfleet.bench.report.summary import summarise
 from specfleet.bench.workload import read_workload
 from specfleet.cli import flags
-from specfleet.cli.flags import with_settings
 from specfleet.console.terminal import printable
 from specfleet.local import signals
 from specfleet_common.errors import FatalError
 from specfleet_common.settings import Settings
 
 
-@with_settings(flags.FLEET)
+@flags.with_settings(flags.FLEET)
 def bench(
     settings: Settings,
     workload: Annotated[
@@ -55,30 +60,27 @@ def bench(
         int | None,
         Option(min=1, max=10**6, help="Also time a shared prefix of this many tokens."),
     ] = None,
-    drafts: Annotated[int, Option(min=0, help="Draft workers of a private fleet.")] = 1,
+    drafts: flags.PrivateDrafts = 1,
     timeout_s: Annotated[float, Option(help="A request fails after this long.")] = 900.0,
     as_json: Annotated[bool, Option("--json", help="Print one JSON object a run.")] = False,
     save: Annotated[
         Path | None, Option(metavar="FILE", help="Write that JSON here after every turn.")
     ] = None,
-    plot: Annotated[
-        Path | None, Option(metavar="FILE", help="Also draw it, to a .png, .svg or .pdf.")
-    ] = None,
+    plot: flags.PlotFile = None,
     load: Annotated[
         list[Path] | None,
         Option(metavar="FILE", help="Report a saved run instead of measuring; repeatable."),
     ] = None,
 ) -> None:
     """Measure speed beside peers. With no Redis URL, start a private fleet for it."""
-    output = Output(as_json, save, plot)
     if load and save:
         raise FatalError("--save writes a new run, and --load measures none")
-    output.check()
+    reporter = Reporter(as_json, save, plot)
     if load:
-        _report_saved(load, baseline, output)
+        _report_saved(load, baseline, reporter)
         return
     chosen = read_workload(workload, max_tokens)
-    plan = Plan(
+    plan = RunPlan(
         workload=chosen,
         modes=read_modes(modes),
         peers=read_peers(peer or [], peer_body or [], peer_key_env or []),
@@ -87,29 +89,29 @@ def bench(
         num_repeats=repeats,
         prefix_tokens=prefix,
         num_drafts=drafts,
-        stock_dtype=transformers_dtype,
+        transformers_dtype=transformers_dtype,
         timeout_s=timeout_s,
     )
     default = "plain" if "plain" in plan.names else plan.names[0]
-    _measure(settings, plan, check_name(baseline or default, plan.names, "--baseline"), output)
+    _measure(settings, plan, check_name(baseline or default, plan.names, "--baseline"), reporter)
 
 
-def _measure(settings: Settings, plan: Plan, baseline: str, output: Output) -> None:
+def _measure(settings: Settings, plan: RunPlan, baseline: str, reporter: Reporter) -> None:
     # Other commands should not wait for httpx to be imported.
-    from specfleet.bench.session import new_record, run_session
+    from specfleet.bench.measure import measure, new_record
 
     record = new_record(plan, baseline)
     try:
-        signals.run(run_session(settings, plan, record, lambda: output.save(record)))
+        signals.run(measure(settings, plan, record, lambda: reporter.save(record)))
     finally:
         if record.prefix_trials or any(turn.samples for turn in record.turns):
-            output.save(record)
-            output.show([(record.workload, record)])
-    if found := problems(record, summarise(record)):
+            reporter.save(record)
+            reporter.show([(record.workload, record)])
+    if found := summarise(record).problems:
         raise FatalError(printable(found[0]))
 
 
-def _report_saved(files: list[Path], baseline: str | None, output: Output) -> None:
+def _report_saved(files: list[Path], baseline: str | None, reporter: Reporter) -> None:
     runs = [(file.stem, load_record(file)) for file in files]
     if baseline:
         names = dict.fromkeys(name for _, record in runs for name in record.contenders)
@@ -117,4 +119,4 @@ def _report_saved(files: list[Path], baseline: str | None, output: Output) -> No
     for _, record in runs:
         if baseline in record.contenders:
             record.baseline = baseline
-    output.show(runs)
+    reporter.show(runs)

@@ -2,12 +2,11 @@
 
 import json
 import os
-from typing import Annotated, Any
+from typing import Any
 
 import typer
 
 from specfleet.cli import flags
-from specfleet.cli.flags import with_settings
 from specfleet.console.terminal import plain_console, plain_table, printable
 from specfleet_common.redis.connection import without_secrets
 from specfleet_common.settings import Settings, flatten, sources_of
@@ -15,11 +14,11 @@ from specfleet_common.settings import Settings, flatten, sources_of
 _HIDDEN = "(hidden)"
 
 
-@with_settings(flags.UP)
+@flags.with_settings(flags.UP)
 def config(
     settings: Settings,
     context: typer.Context,
-    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+    as_json: flags.AsJson = False,
 ) -> None:
     """Print the settings in force, and where each came from."""
     sources = sources_of(*flags.given_in(context))
@@ -42,7 +41,7 @@ def config(
 
 
 def _shown(name: str, value: object) -> object:
-    """People paste this output into bug reports."""
+    """Hides the secrets in a value, since people paste this output into bug reports."""
     if value and (name == "api_key" or name.endswith("HEADERS")):
         return _HIDDEN
     if isinstance(value, str) and name.endswith(("redis_url", "ENDPOINT")) and "://" in value:

@@ -15,6 +15,14 @@ from specfleet_common.telemetry.logs import configure_logging
 Flags = dict[str, tuple[str, str]]  # from a setting to its flag and help
 Command = Callable[..., None]
 
+# Options that several commands have.
+Drafts = Annotated[int, typer.Option(min=0, help="Draft workers to start; 0 decodes plainly.")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
+PlotFile = Annotated[
+    Path | None, typer.Option(metavar="FILE", help="Also draw it, to a .png, .svg or .pdf.")
+]
+PrivateDrafts = Annotated[int, typer.Option(min=0, help="Draft workers of a private fleet.")]
+
 log = structlog.get_logger()
 
 SHARED: Flags = {
@@ -109,16 +117,16 @@ def with_settings(flags: Flags) -> Callable[[Command], Command]:
                 log.warning(problem)
             command(settings, **arguments)
 
-        own = list(inspect.signature(command).parameters.values())[1:]
-        run.__signature__ = inspect.Signature([*own, *added])  # type: ignore[attr-defined]
-        run.__annotations__ = {p.name: p.annotation for p in [*own, *added]}
+        parameters = [*list(inspect.signature(command).parameters.values())[1:], *added]
+        run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+        run.__annotations__ = {p.name: p.annotation for p in parameters}
         return run
 
     return decorate
 
 
 def given_in(context: typer.Context) -> tuple[dict[str, object], Path | None]:
-    """The settings on a command line, and its config file."""
+    """Returns the settings on a command line, and its config file."""
     flags = {path: context.params.get(path.replace(".", "_")) for path in setting_paths()}
     return flags, Path(file) if (file := context.params["config"]) else None
 

@@ -1,20 +1,19 @@
-"""The options of `specfleet simulate`."""
+"""`specfleet simulate`: predicts the speed-up without a model."""
 
 import json
 from dataclasses import asdict
-from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Option
 
+from specfleet.cli import flags
 from specfleet.console.plotting import check_plot
 from specfleet.simulate import options
-from specfleet.simulate.plot import write_plot
 from specfleet.simulate.tables import print_report
 
 
 def _option(text: str, default: float) -> Any:
-    """The parameter itself defaults to None, so that a clash with its alternative shows."""
+    """Makes an option that shows a default, yet is None if not given, so that a clash shows."""
     return Option(help=text, show_default=f"{default:g}")
 
 
@@ -60,14 +59,12 @@ def simulate(
         int, Option(help="Outputs a rule for the distribution check; 0 skips it.")
     ] = 1000,
     seed: Annotated[int, Option(help="The same seed gives the same result.")] = 0,
-    as_json: Annotated[bool, Option("--json", help="Print one JSON object.")] = False,
-    plot: Annotated[
-        Path | None, Option(metavar="FILE", help="Also draw it, to a .png, .svg or .pdf.")
-    ] = None,
+    as_json: flags.AsJson = False,
+    plot: flags.PlotFile = None,
 ) -> None:
     """Predict the speed-up, and check that answers keep the target's distribution."""
     shape = options.read_shape(depth, nodes, branching)
-    chosen = options.Options(
+    chosen = options.Scenario(
         shape=shape,
         acceptance=options.read_acceptance(acceptance, accepted, shape),
         costs=options.read_costs(
@@ -96,4 +93,6 @@ def simulate(
     else:
         print_report(report)
     if plot is not None:
+        from specfleet.simulate.plot import write_plot
+
         write_plot(report, plot)

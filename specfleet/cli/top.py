@@ -18,12 +18,11 @@ from rich.text import Text
 from typer import Option
 
 from specfleet.cli.flags import with_settings
-from specfleet.cli.status import headline, member_table, status_of
+from specfleet.console.status import read_status
 from specfleet.console.terminal import plain_console, plain_table, printable
 from specfleet.local import signals
 from specfleet_common.errors import first_line
 from specfleet_common.redis.connection import connect
-from specfleet_common.redis.registry import Registry
 from specfleet_common.redis.retries import TRANSIENT
 from specfleet_common.redis.streams import Streams
 from specfleet_common.settings import Settings
@@ -60,13 +59,13 @@ async def _top(settings: Settings, interval_s: float, *, once: bool) -> None:
 
 
 async def read_screen(streams: Streams) -> RenderableType:
-    members = await Registry(streams).members()
-    status, views = await status_of(streams, members), await read_views(streams, members)
-    parts: list[RenderableType] = [Text(headline(status), style="bold")]
+    status = await read_status(streams)
+    views = await read_views(streams, status.members)
+    parts: list[RenderableType] = [Text(status.headline(), style="bold")]
     if views:
         parts += map(Text, _rates(views))
-    if members:
-        parts += ["", member_table(status)]
+    if status.members:
+        parts += ["", status.member_table()]
     if requests := [request for view in views for request in view.requests]:
         parts += ["", _request_table(requests)]
     return Group(*parts)
@@ -115,11 +114,13 @@ def _share(part: int, whole: int) -> str:
 
 @contextmanager
 def _quit_key() -> Iterator[asyncio.Event]:
+    """Yields an event that is set when q is pressed."""
     pressed = asyncio.Event()
     if not sys.stdin.isatty():
         yield pressed
         return
-    keys, loop = sys.stdin.fileno(), asyncio.get_running_loop()
+    keys = sys.stdin.fileno()
+    loop = asyncio.get_running_loop()
 
     def read() -> None:
         if not (typed := os.read(keys, 64)) or b"q" in typed.lower():

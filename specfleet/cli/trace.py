@@ -1,4 +1,4 @@
-"""The `specfleet trace` command."""
+"""`specfleet trace`: a trace file as a list, a timeline or an export."""
 
 import sys
 from enum import StrEnum
@@ -8,12 +8,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from specfleet.cli.flags import with_settings
-from specfleet.console.terminal import plain_console
 from specfleet_common.errors import FatalError
 from specfleet_common.settings import Settings
 
 
 class Format(StrEnum):
+    """What `--format` may name."""
+
     TIMELINE = "timeline"
     JSON = "json"
     CSV = "csv"
@@ -47,17 +48,10 @@ def trace(
     if output and output.exists() and file.exists() and output.samefile(file):
         raise FatalError(f"--output would overwrite the trace file {file}")
     reading.check(file)
-    if form == Format.TIMELINE and wanted is None:
-        requests = reading.requests(file)
-        if len(requests) != 1:
-            plain_console().print(timeline.overview(requests))
-            return
-        wanted = requests[0].trace_id
-    spans = reading.spans(file) if wanted is None else reading.trace_of(file, wanted)
     if form == Format.TIMELINE:
-        console = plain_console()
-        console.print(timeline.timeline(list(spans), console.width))
+        timeline.print_timeline(file, wanted)
         return
+    spans = reading.spans(file) if wanted is None else reading.trace_of(file, wanted)
     write = {"json": exports.as_json, "csv": exports.as_csv, "prometheus": exports.as_prometheus}
     if output is None:
         write[form](spans, sys.stdout)

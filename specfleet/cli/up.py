@@ -2,11 +2,15 @@
 
 import asyncio
 import shlex
-from contextlib import AsyncExitStack
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import Annotated
 
 import structlog
+from typer import Option
 
+from specfleet.cli import flags
+from specfleet.local import signals
 from specfleet.local.data_dir import data_folder
 from specfleet.local.launcher import local_fleet
 from specfleet.local.private_redis import find_server
@@ -20,28 +24,40 @@ _DRAIN_S = 3.0
 log = structlog.get_logger()
 
 
-async def up(settings: Settings, *, num_targets: int, num_drafts: int, redis_port: int) -> None:
+@flags.with_settings(flags.UP)
+def up(
+    settings: Settings,
+    targets: Annotated[int, Option(min=1, help="Target workers to start.")] = 1,
+    drafts: flags.Drafts = 1,
+    redis_port: Annotated[
+        int, Option(min=0, max=65535, help="For the private Redis; another if it is taken.")
+    ] = 6379,
+) -> None:
+    """Run a whole fleet on this machine."""
+    with suppress(signals.Stopped):
+        signals.run(_up(settings, num_targets=targets, num_drafts=drafts, redis_port=redis_port))
+
+
+async def _up(settings: Settings, *, num_targets: int, num_drafts: int, redis_port: int) -> None:
     changes: dict[str, object] = {"gateway": _with_free_port(settings.gateway)}
     if "drain_s" not in settings.model_fields_set:
         changes["drain_s"] = _DRAIN_S
-    async with AsyncExitStack() as stack:
-        is_ours = settings.redis_url is None and find_server()
-        folder = stack.enter_context(data_folder(settings)) if is_ours else None
-        starting = local_fleet(
+    is_ours = settings.redis_url is None and find_server()
+    with data_folder(settings) if is_ours else nullcontext() as folder:
+        async with local_fleet(
             settings.model_copy(update=changes),
             num_targets=num_targets,
             num_drafts=num_drafts,
             redis_port=redis_port,
             redis_folder=folder,
             is_service=True,
-        )
-        fleet = await stack.enter_async_context(starting)
-        print(_directions(fleet.settings, folder), flush=True)
-        await fleet.watch(asyncio.Event().wait())
+        ) as fleet:
+            print(_directions(fleet.settings, folder), flush=True)
+            await fleet.watch(asyncio.Event().wait())
 
 
 def _with_free_port(gateway: GatewaySettings) -> GatewaySettings:
-    """A port that the user chose is never swapped for another."""
+    """Moves the gateway to a free port if its own is taken, unless the user chose that one."""
     from specfleet.gateway.server import listen
 
     try:
@@ -56,8 +72,9 @@ def _with_free_port(gateway: GatewaySettings) -> GatewaySettings:
 
 
 def _directions(settings: Settings, folder: Path | None) -> str:
-    url, namespace = shlex.quote(without_secrets(settings.redis_url or "")), settings.namespace
-    flags = f"--redis-url {url}" + (f" --namespace {namespace}" if namespace != "specfleet" else "")
+    url = shlex.quote(without_secrets(settings.redis_url or ""))
+    namespace = settings.namespace
+    where = f"--redis-url {url}" + (f" --namespace {namespace}" if namespace != "specfleet" else "")
     host, port = settings.gateway.host, settings.gateway.port
     gateway = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
     kept = f"\nRequests and results are kept in {folder}" if folder else ""
@@ -65,8 +82,8 @@ def _directions(settings: Settings, folder: Path | None) -> str:
 The fleet is ready on {url} (Ctrl-C stops it).
 OpenAI clients can use {gateway}{kept}
 
-  specfleet generate {flags} 'Why is the sky blue?'
-  specfleet status {flags}
+  specfleet generate {where} 'Why is the sky blue?'
+  specfleet status {where}
   redis-cli -u {url} XADD {namespace}:requests '*' id demo prompt 'Paris is' max_tokens 16
   redis-cli -u {url} XREAD BLOCK 0 STREAMS {namespace}:results:demo 0
 """

@@ -1,1 +1,1 @@
-"""What the commands share of a terminal: input files, tables and plots."""
+"""What the commands share of a terminal: users' files, tables, plots and a fleet's status."""

@@ -4,7 +4,8 @@ from importlib import import_module
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from specfleet_common.errors import FatalError, first_line, quote
+from specfleet.console.files import fatal_on_os_error
+from specfleet_common.errors import FatalError, quote
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -16,13 +17,11 @@ def check_plot(path: Path) -> None:
     """Fails now if `save_figure` would, and leaves the path as it was."""
     if path.suffix.lower() not in _SUFFIXES:
         raise FatalError(f"--plot must end in .png, .svg or .pdf, got {quote(str(path))}")
-    try:
+    with fatal_on_os_error(f"--plot: cannot write {quote(str(path))}"):
         is_new = not (path.exists() or path.is_symlink())
         path.open("ab").close()
         if is_new:
             path.unlink()
-    except OSError as error:
-        raise _unwritable(path, error) from error
     try:
         import_module("matplotlib")
     except ImportError as error:
@@ -32,12 +31,5 @@ def check_plot(path: Path) -> None:
 
 
 def save_figure(figure: "Figure", path: Path) -> None:
-    try:
+    with fatal_on_os_error(f"--plot: cannot write {quote(str(path))}"):
         figure.savefig(path, dpi=130)
-    except OSError as error:
-        raise _unwritable(path, error) from error
-
-
-def _unwritable(path: Path, error: OSError) -> FatalError:
-    cause = error.strerror or first_line(error)
-    return FatalError(f"--plot: cannot write {quote(str(path))}: {cause}")

@@ -16,7 +16,7 @@ def plain_console() -> Console:
 
 
 def plain_table(*headings: str) -> Table:
-    """A heading that starts with `>` is that of a column of numbers."""
+    """Makes a table. A heading that starts with `>` is that of a column of numbers."""
     columns = [
         Column(heading[1:], justify="right", no_wrap=True)
         if heading.startswith(">")
@@ -29,4 +29,5 @@ def plain_table(*headings: str) -> Table:
 
 
 def printable(text: str) -> str:
+    """Escapes the characters that could command a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

@@ -15,9 +15,12 @@ _MIN_PAUSE_S, _MAX_PAUSE_S = 0.25, 30.0
 
 
 class Child:
+    """A Python module run as a child process, which can be started again after it ends."""
+
     def __init__(self, role: str, arguments: list[str], environment: Mapping[str, str]) -> None:
         self.role = role
-        self._arguments, self._environment = arguments, environment
+        self._arguments = arguments
+        self._environment = environment
         self._pause_s = 0.0
         self.start()
 
@@ -34,7 +37,7 @@ class Child:
         )
 
     def next_pause_s(self) -> float:
-        """How long to wait before a restart. It grows while the child keeps giving up at once."""
+        """Returns the wait before a restart. It grows while the child keeps giving up at once."""
         is_stuck = (
             self.process.returncode > 0 and time.monotonic() - self._started_at < _MAX_PAUSE_S
         )
@@ -43,6 +46,7 @@ class Child:
 
 
 def stop_children(children: list[Child], drain_s: float = 0.0) -> None:
+    """Asks the children to end, and kills those that have not by a little after `drain_s`."""
     for child in children:
         child.process.terminate()
     deadline = time.monotonic() + drain_s + _STOP_S

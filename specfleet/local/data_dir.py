@@ -18,7 +18,10 @@ log = structlog.get_logger()
 
 @contextmanager
 def data_folder(settings: Settings) -> Iterator[Path]:
-    """One for each namespace and model, since another model could not go on with its requests."""
+    """Yields the fleet's folder, and keeps it locked.
+
+    Each namespace and model has one, since another model could not go on with its requests.
+    """
     state_home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
     root = (settings.data_dir or state_home / "specfleet").expanduser().absolute()
     model = Path(settings.target.model_name)

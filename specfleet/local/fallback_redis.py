@@ -8,7 +8,7 @@ from fakeredis._clients._tcp_server import TCPFakeRequestHandler, TcpFakeServer
 
 
 class _PatientWriter:
-    """The handler's socket does not block, so a plain write cuts a large reply short."""
+    """A writer that waits for room. The socket does not block, so a plain one cuts replies."""
 
     def __init__(self, connection: socket.socket) -> None:
         self._connection = connection
@@ -26,6 +26,8 @@ class _PatientWriter:
 
 
 class _Handler(TCPFakeRequestHandler):
+    """fakeredis's handler of one connection, with replies that are prompt and whole."""
+
     disable_nagle_algorithm = True  # with it, a round waits 40 ms for an acknowledgement
 
     def setup(self) -> None:
@@ -35,6 +37,8 @@ class _Handler(TCPFakeRequestHandler):
 
 
 class FallbackRedis(TcpFakeServer):
+    """A Redis stand-in on a local port. It is slower, and keeps nothing on disk."""
+
     request_queue_size = 512
 
     def __init__(self, port: int) -> None:

@@ -26,11 +26,14 @@ T = TypeVar("T")
 
 
 class ChildFailedError(FatalError):
-    """A child has printed its own line on why it ended, so there is nothing to add."""
+    """A child's failure. The child has printed why it ended, so there is nothing to add."""
 
 
 class LocalFleet:
-    """A service has a gateway, logs its requests, and restarts a child that dies."""
+    """The processes of a fleet on this machine.
+
+    As a service it also has a gateway, logs its requests, and restarts a child that dies.
+    """
 
     def __init__(self, settings: Settings, *, is_service: bool) -> None:
         # A fleet that served one command has nobody to finish requests for.
@@ -62,11 +65,8 @@ class LocalFleet:
             registry = Registry(streams)
             # One role after another. A wrong model is then reported once and early, downloads
             # and progress bars do not mix, and each kernel probe has the cores to itself.
-            for role, count in (
-                ("orchestrator", 1),
-                ("draft", num_drafts),
-                ("target", num_targets),
-            ):
+            counts = {"orchestrator": 1, "draft": num_drafts, "target": num_targets}
+            for role, count in counts.items():
                 pids = {self._spawn(role, ["specfleet", role]).process.pid for _ in range(count)}
                 while pids & {child.process.pid for child in self.children}:
                     await asyncio.sleep(_POLL_S)
@@ -155,7 +155,7 @@ async def local_fleet(
     redis_folder: Path | None = None,
     is_service: bool = False,
 ) -> AsyncIterator[LocalFleet]:
-    """Ready on entry. A private Redis takes `redis_port` if that is free, and else any."""
+    """Runs a fleet, which is ready on entry. Its Redis takes `redis_port` if that is free."""
     fleet = LocalFleet(settings, is_service=is_service)
     try:
         await fleet.watch(fleet.start(num_targets, num_drafts, redis_port, redis_folder))

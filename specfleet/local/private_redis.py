@@ -28,7 +28,7 @@ def serve(port: int, folder: str = "") -> int:
 
 
 def _run_server(server: str, port: int, folder: str) -> int:
-    """As our child, because Redis could not notice by itself that the launcher has died."""
+    """Runs Redis as our child, because it could not notice that the launcher has died."""
     # Never in the working directory, or it would load a dump.rdb that lies there.
     with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="specfleet-") as at:
         options = ["--bind", "127.0.0.1", "--port", str(port), "--save", "", "--dir", at]
@@ -44,7 +44,7 @@ def _run_server(server: str, port: int, folder: str) -> int:
 
 
 def _trim_log(server: str, folder: Path) -> None:
-    """Redis would skip a torn transaction but keep it in the log, and run it at the next start."""
+    """Cuts a torn transaction off the log. Redis would skip it now, but run it next time."""
     # Only the last part: given the manifest, Valkey 9 fails to read its own first one.
     parts = folder.glob("*/appendonly.aof.*.incr.aof")
     if last := max(parts, key=lambda part: int(part.name.split(".")[2]), default=None):

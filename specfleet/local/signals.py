@@ -20,13 +20,15 @@ T = TypeVar("T")
 
 
 class Stopped(BaseException):
-    """Like KeyboardInterrupt, it passes through `except Exception`."""
+    """Raised when a signal ends the process. It passes through `except Exception`."""
 
     def __init__(self, number: int) -> None:
         self.exit_code = 128 + number
 
 
 def stop_on_signals() -> None:
+    """Makes the signals raise `Stopped`. In a launcher's child, the launcher's death does too."""
+
     def stop(number: int, _: object) -> None:
         raise Stopped(number)
 
@@ -37,18 +39,18 @@ def stop_on_signals() -> None:
 
 
 def run(main: Coroutine[Any, Any, T]) -> T:
-    """`asyncio.run`, where a signal cancels `main`, and a quick second one lets it clean up."""
+    """Runs `main` like `asyncio.run`. A signal cancels it; a quick second one lets it clean up."""
     received: list[int] = []
 
     async def guarded() -> T:
-        task, loop = asyncio.ensure_future(main), asyncio.get_running_loop()
+        task = asyncio.ensure_future(main)
         patient_until = 0.0
 
         def stop(number: int, _: object) -> None:
             nonlocal patient_until
             if time.monotonic() > patient_until:
                 patient_until = time.monotonic() + _CLEAN_UP_S
-                loop.call_soon_threadsafe(task.cancel)
+                task.get_loop().call_soon_threadsafe(task.cancel)
             received.append(number)
 
         previous = {number: signal.signal(number, stop) for number in _handled()}
@@ -65,7 +67,7 @@ def run(main: Coroutine[Any, Any, T]) -> T:
 
 
 def _handled() -> list[signal.Signals]:
-    """Under nohup, a hang-up stays ignored."""
+    """Lists the signals to handle. Under nohup, a hang-up stays ignored."""
     ignored = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
     return [number for number in _SIGNALS if not (ignored and number == signal.SIGHUP)]
 

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from specfleet.simulate.options import Rule
-from specfleet.simulate.pair import Pair
+from specfleet.simulate.pair import ModelPair
 from specfleet.simulate.results import Exactness, Outcome
-from specfleet.simulate.rounds import Start, run_rounds
+from specfleet.simulate.rounds import RoundStart, run_rounds
 
 # A drafter this far from the target makes any leak from it visible.
-_PAIR = Pair.rotating(target=(0.5, 0.3, 0.2), draft=(0.1, 0.2, 0.7))
+_PAIR = ModelPair.rotating(target=(0.5, 0.3, 0.2), draft=(0.1, 0.2, 0.7))
 # Three tokens from this tree take in siblings, refusals, a leaf's bonus and later rounds.
 _WIDTHS = (2, 1)
 _LENGTH = 3
@@ -58,12 +58,11 @@ def _generate(rule: Rule, num_samples: int, seed: int) -> list[tuple[int, ...]]:
     stride = _LENGTH + len(_WIDTHS)  # so that no two samples share a position's noise
     while short := [index for index, output in enumerate(outputs) if len(output) < _LENGTH]:
         starts = [
-            Start(index * stride + len(outputs[index]), [_PROMPT, *outputs[index]][-1])
+            RoundStart(index * stride + len(outputs[index]), [_PROMPT, *outputs[index]][-1])
             for index in short
         ]
-        for index, tokens in zip(
-            short, run_rounds(_PAIR, _WIDTHS, starts, rule, seed), strict=True
-        ):
+        rounds = run_rounds(_PAIR, _WIDTHS, starts, rule, seed)
+        for index, tokens in zip(short, rounds, strict=True):
             outputs[index] += tokens
     return [tuple(output[:_LENGTH]) for output in outputs]
 

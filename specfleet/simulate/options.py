@@ -2,10 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import Literal, get_args
+from typing import Literal, cast, get_args
 
-from specfleet.simulate.costs import Costs
-from specfleet.simulate.shape import MAX_DEPTH, MAX_WIDTH, Shape, fit_acceptance
+from specfleet.simulate.costs import RoundCosts
+from specfleet.simulate.shape import MAX_DEPTH, MAX_WIDTH, TreeShape, fit_acceptance
 from specfleet_common.errors import FatalError, quote
 from specfleet_common.settings import MAX_TREE_NODES
 
@@ -25,10 +25,12 @@ _MAX_RUNS = 1_000_000
 
 
 @dataclass(frozen=True)
-class Options:
-    shape: Shape
+class Scenario:
+    """What to simulate, and how many times."""
+
+    shape: TreeShape
     acceptance: float
-    costs: Costs
+    costs: RoundCosts
     rule: Rule
     max_depth: int
     num_rounds: int
@@ -43,14 +45,12 @@ class Options:
 
 
 def read_rule(name: str) -> Rule:
-    rules: tuple[Rule, ...] = get_args(Rule)
-    for rule in rules:
-        if rule == name:
-            return rule
-    raise FatalError(f"--verification must be {' or '.join(rules)}, got {quote(name)}")
+    if name not in get_args(Rule):
+        raise FatalError(f"--verification must be {' or '.join(get_args(Rule))}, got {quote(name)}")
+    return cast(Rule, name)
 
 
-def read_shape(depth: float | None, nodes: float | None, branching: str | None) -> Shape:
+def read_shape(depth: float | None, nodes: float | None, branching: str | None) -> TreeShape:
     _either("--depth", depth, "--branching", branching)
     _either("--nodes", nodes, "--branching", branching)
     if branching is not None:
@@ -60,10 +60,10 @@ def read_shape(depth: float | None, nodes: float | None, branching: str | None) 
     depth = DEPTH if depth is None else depth
     _within("--depth", depth, _LEAST, MAX_DEPTH)
     _within("--nodes", nodes, depth, MAX_TREE_NODES)
-    return Shape.chain(depth, nodes)
+    return TreeShape.chain(depth, nodes)
 
 
-def read_acceptance(acceptance: float | None, accepted: float | None, shape: Shape) -> float:
+def read_acceptance(acceptance: float | None, accepted: float | None, shape: TreeShape) -> float:
     _either("--acceptance", acceptance, "--accepted", accepted)
     if accepted is None:
         _within("--acceptance", acceptance, 0, 1)
@@ -75,7 +75,7 @@ def read_acceptance(acceptance: float | None, accepted: float | None, shape: Sha
 
 
 def read_costs(
-    shape: Shape,
+    shape: TreeShape,
     *,
     step_ms: float | None,
     draft_ms: float | None,
@@ -83,7 +83,7 @@ def read_costs(
     row_ms: float | None,
     verify_ms: float | None,
     network_ms: float,
-) -> Costs:
+) -> RoundCosts:
     _either("--step-ms", step_ms, "--draft-ms", draft_ms)
     _either("--row-ms", row_ms, "--verify-ms", verify_ms)
     _within("--step-ms", step_ms, 0, _MAX_MS)
@@ -95,23 +95,26 @@ def read_costs(
     if verify_ms is not None and pass_ms is None:
         raise FatalError("--verify-ms needs --pass-ms, the plain pass to compare it with")
     pass_ms = PASS_MS if pass_ms is None else pass_ms
-    return Costs(
-        step_ms=STEP_MS if step_ms is None else step_ms,
-        pass_ms=pass_ms,
-        root_ms=pass_ms,
-        row_ms=ROW_MS if row_ms is None else row_ms,
-        network_ms=network_ms,
-    ).fitted(shape, draft_ms, verify_ms)
+    root_ms = pass_ms
+    # Measured times are turned into prices a step and a row, which price other shapes too.
+    if draft_ms is not None:
+        step_ms = draft_ms / shape.depth
+    if verify_ms is not None:
+        root_ms = min(pass_ms, verify_ms)
+        row_ms = (verify_ms - root_ms) / shape.nodes
+    step_ms = STEP_MS if step_ms is None else step_ms
+    row_ms = ROW_MS if row_ms is None else row_ms
+    return RoundCosts(step_ms, pass_ms, root_ms, row_ms, network_ms)
 
 
-def _read_branching(text: str) -> Shape:
+def _read_branching(text: str) -> TreeShape:
     levels = [level.strip() for level in text.split(",")]
     if len(levels) > MAX_DEPTH or not all(re.fullmatch(f"[1-{MAX_WIDTH}]", n) for n in levels):
         raise FatalError(
             f"--branching must be up to {MAX_DEPTH} numbers from 1 to {MAX_WIDTH}, "
             f"like 3,2,1, got {quote(text)}"
         )
-    shape = Shape.tree(tuple(map(int, levels)))
+    shape = TreeShape.tree(tuple(map(int, levels)))
     if shape.nodes > MAX_TREE_NODES:
         raise FatalError(
             f"--branching gives {shape.nodes} nodes, and a tree holds {MAX_TREE_NODES}"

@@ -11,15 +11,15 @@ from specfleet.simulate.shape import MAX_WIDTH, invert
 
 
 @dataclass(frozen=True)
-class Pair:
-    """Each model's probabilities, as [previous token, next token]."""
+class ModelPair:
+    """A target and a drafter, each a table of probabilities by [previous token, next token]."""
 
     target: Tensor
     draft: Tensor
 
     @classmethod
-    def rotating(cls, target: Sequence[float], draft: Sequence[float]) -> "Pair":
-        """Every token is followed by another distribution, yet acceptance is the same after all."""
+    def rotating(cls, target: Sequence[float], draft: Sequence[float]) -> "ModelPair":
+        """Makes a pair whose distributions turn with the token, so acceptance stays the same."""
 
         def rotations(probabilities: Sequence[float]) -> Tensor:
             row = torch.tensor(probabilities, dtype=torch.float64)
@@ -28,11 +28,11 @@ class Pair:
         return cls(rotations(target), rotations(draft))
 
 
-def tuned(acceptance: float, rule: Rule) -> Pair:
-    """A pair whose first candidate is accepted with the chance `acceptance` under `rule`.
+def pair_with_acceptance(acceptance: float, rule: Rule) -> ModelPair:
+    """Makes a pair whose first candidate is accepted with the chance `acceptance` under `rule`.
 
-    Tokens are shared, the drafter's alone, or the target's alone. A sibling can make up for a
-    guess of the second kind but never for a sample of the third, so width has diminishing returns.
+    Tokens are shared, the drafter's alone, or the target's alone. A sibling can make up for a guess
+    of the second kind but never for a sample of the third, so width has diminishing returns.
     """
     miss = 1 - acceptance
     waste = miss if rule == "rejection" else invert(_match_miss, miss)
@@ -40,9 +40,9 @@ def tuned(acceptance: float, rule: Rule) -> Pair:
     def spread(*masses: float) -> list[float]:
         return [mass / MAX_WIDTH for mass in masses for _ in range(MAX_WIDTH)]
 
-    return Pair.rotating(spread(1 - waste / 2, 0, waste / 2), spread(1 - waste, waste, 0))
+    return ModelPair.rotating(spread(1 - waste / 2, 0, waste / 2), spread(1 - waste, waste, 0))
 
 
 def _match_miss(waste: float) -> float:
-    """Under one noise the models agree when the best shared token beats both private groups."""
+    """Returns the chance that, under one noise, a private token beats the best shared one."""
     return 1 - 1 / (1 + waste / (1 - waste) + waste / (2 - waste))

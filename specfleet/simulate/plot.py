@@ -1,20 +1,17 @@
 """A simulation's report, as a picture."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from specfleet.console.plotting import save_figure
 from specfleet.simulate.results import Exactness, Prediction, Report
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
 
 def write_plot(report: Report, path: Path) -> None:
-    # Unlike pyplot, a bare figure never looks for a display.
-    from matplotlib.figure import Figure
-
     num_panels = 3 if report.exactness else 2
+    # Unlike pyplot, a bare figure never looks for a display.
     figure = Figure(figsize=(4.6 * num_panels, 4.2), layout="constrained")
     figure.suptitle(
         f"specfleet simulate: {report.verification}, acceptance {report.acceptance:.3f}"
@@ -38,7 +35,7 @@ def _families(report: Report) -> dict[str, list[Prediction]]:
     return families
 
 
-def _draw_tokens(panel: "Axes", report: Report) -> None:
+def _draw_tokens(panel: Axes, report: Report) -> None:
     for name, rows in _families(report).items():
         depths, tokens = [row.depth for row in rows], [row.tokens_per_pass for row in rows]
         errors = [row.standard_error for row in rows]
@@ -48,7 +45,7 @@ def _draw_tokens(panel: "Axes", report: Report) -> None:
     panel.set(title="Tokens a target pass", xlabel="depth", ylabel="tokens")
 
 
-def _draw_speedup(panel: "Axes", report: Report) -> None:
+def _draw_speedup(panel: Axes, report: Report) -> None:
     for name, rows in _families(report).items():
         panel.plot([row.depth for row in rows], [row.speedup for row in rows], "o-", label=name)
     panel.axhline(1, color="gray", linestyle="--", label="plain decoding")
@@ -59,7 +56,7 @@ def _draw_speedup(panel: "Axes", report: Report) -> None:
     panel.set_ylim(top=1.15 * max(1, report.best.speedup))
 
 
-def _draw_distribution(panel: "Axes", checks: list[Exactness]) -> None:
+def _draw_distribution(panel: Axes, checks: list[Exactness]) -> None:
     outcomes = checks[0].outcomes
     ranks = range(1, len(outcomes) + 1)
     panel.bar(ranks, [o.exact for o in outcomes], color="lightgray", label="target, exact")

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass
 
-from specfleet.simulate.costs import Costs
+from specfleet.simulate.costs import RoundCosts
 
 
 @dataclass(frozen=True)
 class Outcome:
+    """A sequence of tokens: its chance under each model, and how often it was generated."""
+
     tokens: tuple[int, ...]
     exact: float
     draft: float
@@ -15,6 +17,8 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Exactness:
+    """How far one rule's outputs lie from the target's distribution."""
+
     verification: str
     samples: int
     total_variation: float
@@ -28,6 +32,8 @@ class Exactness:
 
 @dataclass(frozen=True)
 class Prediction:
+    """The tokens a pass and the speed of one tree shape."""
+
     shape: str
     is_chain: bool
     depth: float
@@ -45,11 +51,13 @@ class Prediction:
 
 @dataclass(frozen=True)
 class Report:
+    """All that one simulation found."""
+
     seed: int
     rounds: int
     verification: str
     acceptance: float
-    costs: Costs
+    costs: RoundCosts
     plain_tokens_per_s: float
     prediction: Prediction
     best: Prediction

@@ -11,17 +11,19 @@ MAX_WIDTH = 8
 
 
 @dataclass(frozen=True)
-class Shape:
+class TreeShape:
+    """The widths of a tree's levels, and its mean depth and size."""
+
     widths: tuple[int, ...]  # the children of each node, level by level
     depth: float  # a mean: at 2.25, a quarter of the rounds have the third level
     nodes: float  # what the target pays for
 
     @classmethod
-    def chain(cls, depth: float, nodes: float | None = None) -> "Shape":
+    def chain(cls, depth: float, nodes: float | None = None) -> "TreeShape":
         return cls((1,) * math.ceil(depth), depth, depth if nodes is None else nodes)
 
     @classmethod
-    def tree(cls, widths: tuple[int, ...]) -> "Shape":
+    def tree(cls, widths: tuple[int, ...]) -> "TreeShape":
         return cls(widths, len(widths), sum(accumulate(widths, mul)))
 
     @property
@@ -34,18 +36,18 @@ class Shape:
 
 
 def chain_tokens(acceptance: float, depth: float) -> float:
-    """Tokens a pass: the bonus, and each level's chance of being there and being accepted."""
+    """Returns tokens a pass: the bonus, and each level's chance of being there and accepted."""
     levels = range(math.ceil(depth))
     return 1 + sum(min(1, depth - level) * acceptance ** (level + 1) for level in levels)
 
 
 def fit_acceptance(accepted: float, depth: float) -> float:
-    """The acceptance at which a chain of `depth` has `accepted` nodes accepted a pass."""
+    """Finds the acceptance at which a chain of `depth` has `accepted` nodes accepted a pass."""
     return invert(lambda acceptance: chain_tokens(acceptance, depth) - 1, accepted)
 
 
 def invert(rising: Callable[[float], float], value: float) -> float:
-    """Where between 0 and 1 a rising function reaches `value`. It is never called at either end."""
+    """Finds where in (0, 1) a rising function reaches `value`, never calling it at either end."""
     low, high = 0.0, 1.0
     for _ in range(50):
         middle = (low + high) / 2

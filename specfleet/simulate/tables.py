@@ -1,9 +1,9 @@
 """A simulation's report, for the terminal."""
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from specfleet.console.terminal import plain_table
 from specfleet.simulate.results import Exactness, Report
 
 _NUM_OUTCOMES_SHOWN = 6
@@ -19,7 +19,8 @@ def print_report(report: Report) -> None:
         )
         console.print(_distribution(checks))
         console.print()
-    costs, given, best = report.costs, report.prediction, report.best
+    costs = report.costs
+    given, best = report.prediction, report.best
     console.print(
         f"Speed: {report.verification}, acceptance {report.acceptance:.3f}, {report.rounds} rounds",
         style="bold",
@@ -40,11 +41,11 @@ def print_report(report: Report) -> None:
         console.print("No shape here beats plain decoding")
 
 
-def _table(first: str, *numbers: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
-    table.add_column(first, overflow="fold")
-    for column in numbers:
-        table.add_column(column, justify="right", overflow="fold")
+def _table(*headings: str) -> Table:
+    """Makes a table whose later columns are numbers, which fold if the terminal is narrow."""
+    table = plain_table(*headings)
+    for column in table.columns[1:]:
+        column.justify = "right"
     return table
 
 

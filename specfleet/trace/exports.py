@@ -43,6 +43,6 @@ def as_prometheus(spans: Iterable[SpanRecord], stream: TextIO) -> None:
 
 
 def _no_formula(cell: object) -> object:
-    """A spreadsheet would run a cell that starts like a formula."""
+    """Quotes a cell that starts like a formula, which a spreadsheet would run."""
     is_risky = isinstance(cell, str) and cell.startswith(("=", "+", "-", "@", "\t", "\r"))
     return f"'{cell}" if is_risky else cell

@@ -7,6 +7,7 @@ from pathlib import Path
 import structlog
 from pydantic import ValidationError
 
+from specfleet.console.files import fatal_on_os_error
 from specfleet_common.errors import FatalError, did_you_mean, quote
 from specfleet_common.telemetry.span_file import SpanRecord
 
@@ -16,17 +17,17 @@ log = structlog.get_logger()
 
 
 def check(file: Path) -> None:
+    """Fails unless the file can be read and holds a span."""
     if next(spans(file, quiet=True), None) is None:
         raise FatalError(f"{file} holds no spans; roles write them when given --trace-file")
 
 
 def spans(file: Path, containing: str = "", *, quiet: bool = False) -> Iterator[SpanRecord]:
-    """Only lines that contain the text are parsed. A killed process may have cut one short."""
-    needle, bad_lines = containing.encode(), []
-    try:
+    """Yields the spans whose lines contain the text. A line that a kill cut short is skipped."""
+    needle = containing.encode()
+    bad_lines = []
+    with fatal_on_os_error(f"cannot read {file}"):
         lines = file.open("rb")
-    except OSError as error:
-        raise FatalError(f"cannot read {file}: {error.strerror}") from None
     with lines:
         for number, line in enumerate(lines, 1):
             if needle in line and line.strip():
@@ -39,13 +40,13 @@ def spans(file: Path, containing: str = "", *, quiet: bool = False) -> Iterator[
 
 
 def requests(file: Path) -> list[SpanRecord]:
-    """Those that have ended, in the order in which they were sent."""
+    """Lists the spans of the requests that have ended, in the order in which they were sent."""
     found = (span for span in spans(file, f'"{REQUEST_ID}"') if REQUEST_ID in span.attributes)
     return sorted(found, key=lambda span: span.start_ns)
 
 
 def trace_of(file: Path, wanted: str) -> list[SpanRecord]:
-    """The latest request of that id, without others of its trace; or else a whole trace."""
+    """Finds the spans of the latest request of that id, or else those of a whole trace."""
     ended = requests(file)
     by_id = {str(span.attributes[REQUEST_ID]): span for span in ended}
     # The gateway answers with a request's id behind one of OpenAI's prefixes.

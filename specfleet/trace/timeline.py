@@ -3,24 +3,36 @@
 from collections import Counter, defaultdict
 from collections.abc import Iterator
 from datetime import datetime
+from pathlib import Path
 
 from rich.console import Group, RenderableType
 from rich.text import Text
 
-from specfleet.console.terminal import plain_table, printable
-from specfleet.trace.reading import REQUEST_ID
+from specfleet.console.terminal import plain_console, plain_table, printable
+from specfleet.trace.reading import REQUEST_ID, requests, trace_of
 from specfleet_common.telemetry.span_file import SpanRecord
 
 _COLOURS = {"gateway": "magenta", "orchestrator": "cyan", "draft": "green", "target": "yellow"}
-_NOTED = ("nodes", "accepted", "forced", "rows", "passes", "batch_size")
+# The attributes that a span's line notes, each with a value that goes without saying.
+_NOTED = {"nodes": 0, "accepted": 0, "forced": 0, "rows": 0, "passes": 1, "batch_size": 1}
 _STEPS = ("queue", "prepare", "route", "draft", "graft", "verify", "commit")
 
 
-def overview(requests: list[SpanRecord]) -> RenderableType:
-    if not requests:
+def print_timeline(file: Path, wanted: str | None) -> None:
+    """Prints a request or a trace. With none named, it lists the requests, unless there is one."""
+    console = plain_console()
+    if wanted is None and len(ended := requests(file)) != 1:
+        console.print(_overview(ended))
+    else:
+        spans = trace_of(file, ended[0].trace_id if wanted is None else wanted)
+        console.print(_timeline(spans, console.width))
+
+
+def _overview(ended: list[SpanRecord]) -> RenderableType:
+    if not ended:
         return Text("no request has ended yet; give a trace id to see one that runs")
     table = plain_table("request", "sent", "outcome", ">tokens", ">first ms", ">total ms", "trace")
-    for span in requests:
+    for span in ended:
         first = [event.time_ns for event in span.events if event.name == "first token"]
         table.add_row(
             printable(str(span.attributes[REQUEST_ID])),
@@ -34,7 +46,7 @@ def overview(requests: list[SpanRecord]) -> RenderableType:
     return table
 
 
-def timeline(spans: list[SpanRecord], width: int) -> RenderableType:
+def _timeline(spans: list[SpanRecord], width: int) -> RenderableType:
     start_ns = min(span.start_ns for span in spans)
     total_ns = max(1, max(span.end_ns for span in spans) - start_ns)
     num_cells = max(10, min(48, width - 88))
@@ -57,13 +69,14 @@ def timeline(spans: list[SpanRecord], width: int) -> RenderableType:
             _notes(span),
         )
         for event in span.events:
-            at_ns, name = event.time_ns, "  " * depth + f"  · {printable(event.name)}"
+            at_ns = event.time_ns
+            name = "  " * depth + f"  · {printable(event.name)}"
             table.add_row(name, "", f"{(at_ns - start_ns) / 1e6:.1f}", "", bar(at_ns, at_ns, ""))
     return Group(table, "", *map(Text, _summary(spans)))
 
 
 def _in_order(spans: list[SpanRecord]) -> Iterator[tuple[int, SpanRecord]]:
-    """Parents first. Single passes are left out, as their job's line sums them up."""
+    """Yields spans with their depths, parents first. Passes are left out: their job sums them."""
     ids = {span.span_id for span in spans}
     children: defaultdict[str | None, list[SpanRecord]] = defaultdict(list)
     for span in sorted(spans, key=lambda span: span.start_ns, reverse=True):
@@ -77,13 +90,13 @@ def _in_order(spans: list[SpanRecord]) -> Iterator[tuple[int, SpanRecord]]:
 
 
 def _notes(span: SpanRecord) -> str:
-    own = {key.removeprefix("specfleet."): value for key, value in span.attributes.items()}
-    notes = [f"{key.removesuffix('_size')} {own[key]}" for key in _NOTED if own.get(key)]
-    notes = [note for note in notes if note not in ("passes 1", "batch 1")]
-    if isinstance(wait_ms := own.get("wait_ms"), float) and wait_ms >= 10:
+    values = {key.removeprefix("specfleet."): value for key, value in span.attributes.items()}
+    unusual = [key for key, usual in _NOTED.items() if values.get(key) and values[key] != usual]
+    notes = [f"{key.removesuffix('_size')} {values[key]}" for key in unusual]
+    if isinstance(wait_ms := values.get("wait_ms"), float) and wait_ms >= 10:
         notes.append(f"waited {wait_ms:.0f} ms")
-    if "last_round" in own:
-        notes.insert(0, f"{own.get('first_round')} to {own['last_round']}")
+    if "last_round" in values:
+        notes.insert(0, f"{values.get('first_round')} to {values['last_round']}")
     return printable(", ".join([span.error, *notes] if span.error else notes))
 
 

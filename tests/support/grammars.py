@@ -23,7 +23,7 @@ SCHEMAS = st.recursive(
         st.builds(lambda items: {"type": "array", "items": items, "maxItems": 2}, inner)
         | st.builds(lambda options: {"anyOf": options}, st.lists(inner, min_size=2, max_size=2))
         | st.builds(
-            lambda own, count: {"type": "object", "properties": own, "required": [*own][:count]},
+            lambda named, n: {"type": "object", "properties": named, "required": [*named][:n]},
             st.dictionaries(NAMES, inner, min_size=1, max_size=3),
             st.integers(0, 3),
         )
@@ -41,13 +41,16 @@ def allowed(state):
 
 
 class Grammars:
+    """A tokenizer with its grammar compiler and detokenizer."""
+
     def __init__(self, tokenizer):
-        self.tokenizer, self.detokenize = tokenizer, Detokenizer(tokenizer)
+        self.tokenizer = tokenizer
+        self.detokenize = Detokenizer(tokenizer)
         self.eos = tokenizer.eos_token_id
         self.compiler = GrammarCompiler(tokenizer, len(tokenizer), [self.eos])
 
     def start(self, value, **options):
-        """`value` is a schema or a regex."""
+        """Returns the first state of `value`, which is a schema or a regex."""
         kind = "regex" if isinstance(value, str) else "json_schema"
         source = translate(Constraint(kind, kind, value))
         spec = GrammarSpec(source, len(self.tokenizer), (self.eos,), **options)

@@ -1,1 +1,1 @@
-"""Structured output: constraints, the matchers compiled from them, and jump-forward."""
+"""Structured output: constraints, and the matchers that are compiled from them."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
-from specfleet_common.errors import RequestError, first_line
+from specfleet_common.errors import RequestError, first_line, invalid, too_large
 from specfleet_common.grammar.constraint import blaming
 from specfleet_common.grammar.openers import Openers
 from specfleet_common.grammar.state import GrammarSpec, GrammarState
@@ -27,7 +27,10 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class GrammarCompiler:
-    """Safe to share between threads. Compiling releases the GIL and holds no lock."""
+    """Compiles grammars for one tokenizer, and caches their matchers.
+
+    It is safe to share between threads. Compiling releases the GIL and holds no lock.
+    """
 
     def __init__(self, tokenizer: Any, vocab_size: int, eos_tokens: Sequence[int]) -> None:
         self._model_tokenizer = tokenizer
@@ -37,7 +40,6 @@ class GrammarCompiler:
         self._openers: Openers | None = None
         self._tokenizer_lock = threading.Lock()
         self._cache: OrderedDict[str, LLMatcher] = OrderedDict()
-        self._cached_bytes = 0
         self._cache_lock = threading.Lock()
 
     @property
@@ -55,7 +57,7 @@ class GrammarCompiler:
         return GrammarState(spec, matcher, spec.reasoning, openers)
 
     def compile(self, source: str, field: str = "grammar") -> LLMatcher:
-        """A matcher at its start, which shares no state with any other."""
+        """Returns a matcher at its start, which shares no state with any other."""
         with self._cache_lock:
             matcher = self._cache.get(source)
             if matcher is not None:
@@ -92,15 +94,14 @@ class GrammarCompiler:
 
     def _remember(self, source: str, matcher: LLMatcher) -> None:
         with self._cache_lock:
-            if source not in self._cache:
-                self._cache[source] = matcher
-                self._cached_bytes += len(source)
-            while len(self._cache) > MAX_CACHED_GRAMMARS or self._cached_bytes > MAX_CACHED_BYTES:
-                self._cached_bytes -= len(self._cache.popitem(last=False)[0])
+            cache = self._cache
+            cache.setdefault(source, matcher)
+            while len(cache) > MAX_CACHED_GRAMMARS or sum(map(len, cache)) > MAX_CACHED_BYTES:
+                cache.popitem(last=False)
 
 
 def _hide_special_tokens(spec: dict[str, Any]) -> None:
-    """Renames the special tokens, so that forced text which spells one is split as plain text."""
+    """Renames the special tokens, so that forced text which contains one is split as plain text."""
     renamed = {}
     for token in spec["added_tokens"]:
         name = token["content"]
@@ -125,7 +126,8 @@ def _hide_special_tokens(spec: dict[str, Any]) -> None:
 def _refusal(text: str, field: str, is_regex: bool) -> RequestError:
     """Cuts llguidance's report, which can quote the whole grammar, down to one line."""
     lines = text.strip().splitlines() or ["cannot be compiled"]
-    why, place = lines[0], ""
+    why = lines[0]
+    place = ""
     if position := _POSITION.match(why):
         why = why[position.end() :]
         place = "" if is_regex else f"line {position[1]}, column {position[2]}: "
@@ -134,12 +136,12 @@ def _refusal(text: str, field: str, is_regex: bool) -> RequestError:
         caret = next((line.index("^") for line in lines[2:3] if "^" in line), None)
         why += "" if caret is None else f" at character {caret - 3} of the regex"
     if why.startswith("NoExtension"):
-        why = "is unsatisfiable: no text matches it"
-    elif "limits." in why:
-        why = "is too complex to compile"
-    elif "u16::MAX" in why:
-        why = "has too many symbols"
+        return invalid(field, f"{place}is unsatisfiable: no text matches it")
+    if "limits." in why:
+        return too_large(field, f"{place}is too complex to compile")
+    if "u16::MAX" in why:
+        return too_large(field, f"{place}has too many symbols")
     # Quoted text is the author's, and says nothing about the kind of failure.
-    too_large = _TOO_LARGE.search(re.sub(r'".*"|/.*/', "", why))
+    refuse = too_large if _TOO_LARGE.search(re.sub(r'".*"|/.*/', "", why)) else invalid
     why = why if len(why) <= 240 else f"{why[:160]}...{why[-77:]}"
-    return RequestError("too_large" if too_large else "invalid_request", place + why, field)
+    return refuse(field, place + why)

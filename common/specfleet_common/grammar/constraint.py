@@ -22,12 +22,14 @@ _STYLES: dict[str, dict[str, Any]] = {
     "fixed": {"item_separator": ", ", "key_separator": ": ", "whitespace_flexible": False},
     "flexible": {"whitespace_pattern": r"[ \t]|\n[ \t]{0,40}"},
 }
-# With \u a listed name has a second spelling, under which its schema would not apply.
+# With \u a listed name can be written a second way, under which its schema would not apply.
 _ESCAPES = {"json_allowed_escapes": 'nrbtf\\"'}
 
 
 @dataclass(frozen=True)
 class Constraint:
+    """What a request's output must match, as the request gave it."""
+
     field: str  # the request field to name in errors
     kind: Literal["json_schema", "regex", "choice", "grammar"]
     value: Any
@@ -35,7 +37,7 @@ class Constraint:
 
 
 def translate(constraint: Constraint) -> str:
-    """The same constraint always gives the same source, so the source can key a cache."""
+    """Returns a constraint's grammar source. It is always the same, so it can key a cache."""
     with blaming(constraint.field):
         check_size(constraint.value)
         return source_of(_grammar(constraint))
@@ -43,6 +45,7 @@ def translate(constraint: Constraint) -> str:
 
 @contextmanager
 def blaming(field: str) -> Iterator[None]:
+    """Names `field` as the one at fault in any refusal raised within."""
     try:
         yield
     except RequestError as error:
@@ -65,12 +68,9 @@ def styled_schema(schema: Any, whitespace: str) -> dict[str, Any]:
 
 def check_size(value: Any) -> None:
     try:
-        text = (
-            value
-            if isinstance(value, str)
-            else json.dumps(value, ensure_ascii=False, allow_nan=False)
-        )
-        size = len(text.encode())
+        if not isinstance(value, str):
+            value = json.dumps(value, ensure_ascii=False, allow_nan=False)
+        size = len(value.encode())
     except (TypeError, ValueError) as error:
         raise RequestError("invalid_request", f"is not valid JSON: {first_line(error)}") from None
     if size > MAX_GRAMMAR_BYTES:

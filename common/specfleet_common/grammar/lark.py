@@ -2,15 +2,14 @@
 
 import json
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from itertools import accumulate, pairwise
 from typing import Any
 
 from llguidance.gbnf_to_lark import GrammarParser, RegexNode, RuleRefNode, resolve
 
-from specfleet_common.errors import RequestError, first_line, quote
-from specfleet_common.grammar.limits import MAX_REGEX_PARTS, check_depth, check_regex
+from specfleet_common.errors import ErrorCode, RequestError, first_line, quote
+from specfleet_common.grammar.limits import MAX_REGEX_PARTS, check_depth, check_regex, productive
 
 _GBNF = re.compile(r"(?:\s|#[^\n]*+)*+[\w-]+\s*::=")
 _TOKEN = re.compile(
@@ -24,7 +23,7 @@ _GBNF_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-
 
 
 def read_grammar(text: str, json_schema: Callable[[Any], dict[str, Any]]) -> str:
-    """Lark source. Each `%json` schema in it goes through `json_schema`."""
+    """Checks a grammar and returns it as Lark. Each `%json` schema goes through `json_schema`."""
     if _GBNF.match(text):
         text = _from_gbnf(text)
     pieces, tokens = [], []
@@ -82,9 +81,9 @@ def _from_gbnf(text: str) -> str:
 
 
 def _scan(text: str, json_schema: Callable[[Any], dict[str, Any]]) -> Iterator[tuple[str, str]]:
-    """Each piece of the source, and the token that it is, if any."""
+    """Yields each piece of the source, and the token that it is, if any."""
 
-    def refuse(why: str, code: Any = "invalid_request") -> RequestError:
+    def refuse(why: str, code: ErrorCode = "invalid_request") -> RequestError:
         return RequestError(code, f"line {text.count(chr(10), 0, at) + 1}: {why}")
 
     at = 0
@@ -131,39 +130,27 @@ def _nesting(tokens: list[str]) -> int:
 
 def _check_rules_end(rules: dict[str, list[str]]) -> None:
     """Refuses a rule whose every alternative recurses: output that entered it could never stop."""
-    options: list[tuple[str, set[str]]] = []
+    options: list[tuple[str, list[str]]] = []
     for name, body in rules.items():
         _add_options(name, iter(body), options)
     defined = {name for name, _ in options}
-    waiting = defaultdict(list)
-    for name, needs in options:
-        needs &= defined
-        for need in needs:
-            waiting[need].append((name, needs))
-    ending = [name for name, needs in options if not needs]
-    for name in ending:
-        for user, needs in waiting.pop(name, ()):
-            needs.remove(name)
-            ending += [] if needs else [user]
-    endless = set(rules).difference(ending)
+    endless = rules.keys() - productive((name, defined & {*needs}) for name, needs in options)
     if endless:
         name = next(name for name in reversed(rules) if name in endless)
         why = f"rule {quote(name)} is unsatisfiable: its recursion has no way to end"
         raise RequestError("invalid_request", why)
 
 
-def _add_options(name: str, tokens: Iterator[str], options: list[tuple[str, set[str]]]) -> None:
+def _add_options(name: str, tokens: Iterator[str], options: list[tuple[str, list[str]]]) -> None:
     """Adds what each alternative cannot do without. A group counts as a rule of its own."""
     needs: list[str] = []
-    options.append((name, set()))
-    current = options[-1][1]
+    options.append((name, needs))
     for token in tokens:
         if token in (")", "]"):
             break
         if token == "|":
-            current.update(needs)
-            needs, current = [], set()
-            options.append((name, current))
+            needs = []
+            options.append((name, needs))
         elif token in ("(", "["):
             group = f"({len(options)}"
             _add_options(group, tokens, options)
@@ -174,4 +161,3 @@ def _add_options(name: str, tokens: Iterator[str], options: list[tuple[str, set[
             needs[-1:] = [""]
         else:
             needs.append(token)
-    current.update(needs)

@@ -1,27 +1,34 @@
-"""Bounds what llguidance does not: the depth of its native stack, and the size of its regexes."""
+"""Bounds what llguidance does not: its stack's depth, its regexes' size, endless recursion."""
 
 import re
-from collections.abc import Collection, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from typing import TypeVar
 
 from specfleet_common.errors import RequestError
 
 MAX_CHAIN = 500
 MAX_REGEX_PARTS = 4_000
 
+Rule = TypeVar("Rule")
+
 _COSTLY = re.compile(r"(?<![(\\])[?*]|\{\s*[0,]|[(|:]\||\|\)|\\[pPwWdD]")
 
 
 def check_regex(regex: str) -> None:
-    """Memory grows with the square of the optional parts, and by kilobytes for a Unicode class."""
+    """Refuses a costly regex.
+
+    Memory grows with the square of its optional parts, and by kilobytes for a Unicode class.
+    """
     if len(_COSTLY.findall(regex)) > MAX_REGEX_PARTS:
         why = f"has over {MAX_REGEX_PARTS:,} optional parts and classes in one regex or rule"
         raise RequestError("too_large", why)
 
 
 def check_depth(graph: Mapping[str, Collection[str]], extra: Mapping[str, float]) -> None:
-    """Rules that reach each other count in full, because one path may visit them all.
+    """Refuses too long a chain of rules, each of which counts as one plus its `extra`.
 
-    A rule counts as one, plus its `extra`.
+    Rules that reach each other count in full, because one path may visit them all.
     """
     users: dict[str, list[str]] = {name: [] for name in graph}
     for name, used in graph.items():
@@ -40,6 +47,27 @@ def check_depth(graph: Mapping[str, Collection[str]], extra: Mapping[str, float]
             why = f"has a chain of over {MAX_CHAIN} rules or schemas that refer to each other"
             raise RequestError("too_large", why)
         depths |= dict.fromkeys(group, depth)
+
+
+def productive(alternatives: Iterable[tuple[Rule, Iterable[Rule]]]) -> set[Rule]:
+    """Finds the rules that some finite text meets. llguidance would recurse for ever in the others.
+
+    Each alternative is its rule, and the rules that it cannot do without.
+    """
+    waiting = defaultdict(list)
+    ready = []
+    for rule, needs in alternatives:
+        missing = set(needs)
+        for need in missing:
+            waiting[need].append((rule, missing))
+        if not missing:
+            ready.append(rule)
+    for rule in ready:  # grows as it goes
+        for user, missing in waiting.pop(rule, ()):
+            missing.remove(rule)
+            if not missing:
+                ready.append(user)
+    return set(ready)
 
 
 def _postorder(start: str, graph: Mapping[str, Collection[str]], seen: set[str]) -> Iterator[str]:

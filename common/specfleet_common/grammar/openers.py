@@ -15,6 +15,8 @@ _QUOTE = b'"'
 
 
 class Openers:
+    """A tokenizer's tokens that end in an opening bracket, and those that would close each."""
+
     def __init__(self, tokenizer: LLTokenizer) -> None:
         ordinary = (t for t in range(tokenizer.vocab_size) if not tokenizer.is_special_token(t))
         texts = {token: tokenizer.decode_bytes([token]) for token in ordinary}
@@ -32,7 +34,7 @@ class Openers:
         self._max_structural = tokenizer.vocab_size // 2
 
     def after(self, token: int, mask: int) -> tuple[int, int]:
-        """The mask that follows `token`, and those of its tokens that would close it at once."""
+        """Returns the mask that follows `token`, and those of its tokens that close it at once."""
         if token not in self._closers or mask.bit_count() > self._max_structural:
             return mask, 0  # no bracket, or one inside a string
         if mask & self._quote:

@@ -23,9 +23,10 @@ class GrammarSpec:
 
 
 class GrammarState:
-    """Never changes: a step gives a new state, on a copy of the matcher.
+    """A grammar's position after some tokens.
 
-    llguidance can roll back instead, but that sometimes leaves a wrong mask.
+    It never changes: a step gives a new state, on a copy of the matcher. llguidance can roll back
+    instead, but that sometimes leaves a wrong mask.
     """
 
     def __init__(
@@ -37,20 +38,22 @@ class GrammarState:
         last_token: int = -1,
     ) -> None:
         self.spec = spec
-        self._matcher, self._reasoning, self._openers = matcher, reasoning, openers
+        self._matcher = matcher
+        self._reasoning = reasoning
+        self._openers = openers
         self._last_token = last_token
         self._closers = 0
         self._mask: int | None = None
         self._next: dict[int, GrammarState] = {}  # so that committing a path reuses its walk
 
     def detached(self) -> "GrammarState":
-        """An equal state. This one does not keep alive the states that follow from that."""
+        """Returns an equal state, so that this one does not keep alive those that follow it."""
         matcher = self._matcher.deep_copy()
         return GrammarState(self.spec, matcher, self._reasoning, self._openers, self._last_token)
 
     @property
     def mask(self) -> int:
-        """Bit t is set if token t is allowed. It is 0 if the matcher has failed."""
+        """The allowed tokens, with bit t for token t. It is 0 if the matcher has failed."""
         if self._mask is None:
             self._mask = self._compute_mask()
         return self._mask
@@ -75,7 +78,7 @@ class GrammarState:
         return self.mask.bit_length() - 1 if self.mask.bit_count() == 1 else None
 
     def allows(self, token: int) -> bool:
-        """By the mask: `validate_tokens` would also pass spellings that the mask refuses."""
+        """Whether the mask has the token. `validate_tokens` would also pass other spellings."""
         return bool(self.mask >> token & 1)
 
     def forced_bytes(self) -> bytes:
@@ -83,7 +86,8 @@ class GrammarState:
 
     def after(self, token: int) -> "GrammarState":
         if token not in self._next:
-            reasoning, matcher = self._reasoning, self._matcher
+            reasoning = self._reasoning
+            matcher = self._matcher
             if not (reasoning and reasoning.holds(token)):
                 matcher = matcher.deep_copy()
                 matcher.consume_token(token)
@@ -95,7 +99,8 @@ class GrammarState:
         return reduce(GrammarState.after, tokens, self)
 
     def _compute_mask(self) -> int:
-        spec, reasoning = self.spec, self._reasoning
+        spec = self.spec
+        reasoning = self._reasoning
         everything = (1 << spec.vocab_size) - 1
         eos = sum(1 << token for token in set(spec.eos_tokens))
         if reasoning and reasoning.is_open:

@@ -39,7 +39,8 @@ def test_choices_stay_text():
 @pytest.mark.parametrize("regex", ["a|b1", r"^\d+$", "a/?b*", "", r"\w{2}", "[^a]", "(?i)A+"])
 def test_a_regex_matches_the_whole_output(regex):
     texts = ["".join(t) for n in range(4) for t in itertools.product("ab1/\u0663", repeat=n)]
-    assert accepted("regex", regex, texts) == [t for t in texts if re.fullmatch(regex, t, re.ASCII)]
+    expected = [text for text in texts if re.fullmatch(regex, text, re.ASCII)]
+    assert accepted("regex", regex, texts) == expected != []
 
 
 @pytest.mark.parametrize(

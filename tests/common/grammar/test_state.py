@@ -28,6 +28,7 @@ def test_a_mask_is_the_same_after_any_detour_as_on_a_fresh_matcher(grammars, sch
         path = pick(paths[-4:])
         if (token := pick(allowed(start.after_all(path)))) != grammars.eos:
             paths.append([*path, token])
+    assert len(paths) > 1
     for path in paths:
         fresh = grammars.compiler.compile(start.spec.source)
         assert fresh.consume_tokens(path)
@@ -40,7 +41,7 @@ def test_a_failed_matcher_does_not_look_finished(grammars):
     assert state.error
 
 
-def test_a_constant_that_spells_a_special_token_does_not_leave_a_finished_grammar(grammars):
+def test_a_constant_that_contains_a_special_token_does_not_leave_a_finished_grammar(grammars):
     """On llguidance's own reading of the tokenizer, this compiles and then fails."""
     from llguidance.hf import from_tokenizer
 

@@ -28,9 +28,12 @@ def chat(custom_id, **body):
     return {"custom_id": custom_id, "method": "POST", "url": "/v1/chat/completions", "body": body}
 
 
-class Job:
+class BatchCommand:
+    """The command, with its two files and the fleet that it is pointed at."""
+
     def __init__(self, folder, url, fleet):
-        self.input, self.output, self.fleet = folder / "in.jsonl", folder / "out.jsonl", fleet
+        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
+        self.fleet = fleet
         self.flags = ["--redis-url", url, "--namespace", fleet.namespace]
 
     def write(self, lines):
@@ -69,7 +72,7 @@ def fleet(real_redis, roomy):
 @pytest.fixture
 def job(tmp_path, real_redis, fleet, monkeypatch):
     monkeypatch.setattr(flags, "configure_logging", lambda *_: None)
-    return Job(tmp_path, real_redis, fleet)
+    return BatchCommand(tmp_path, real_redis, fleet)
 
 
 def test_each_line_gets_its_own_record_in_order_and_bad_ones_name_their_line(job):

@@ -13,7 +13,6 @@ import pytest
 import typer
 from typer.testing import CliRunner
 
-from specfleet.bench import stock_process
 from specfleet.bench.workload import SHIPPED, read_workload
 from specfleet.cli.bench import bench
 from specfleet.client.session import Session
@@ -65,7 +64,7 @@ def write(path, requests):
 @pytest.fixture
 def chat(tmp_path):
     requests = [{"messages": [{"role": "user", "content": text}]} for text in PROMPTS]
-    return write(tmp_path / "chat.jsonl", [own | {"max_tokens": 8} for own in requests])
+    return write(tmp_path / "chat.jsonl", [one | {"max_tokens": 8} for one in requests])
 
 
 @pytest.fixture(scope="module")
@@ -249,7 +248,8 @@ def test_an_interrupted_run_keeps_what_it_measured(chat, tmp_path):
         with pytest.raises(Stopped):
             run(chat, "--modes", "", "--peer", f"p={url}", "--save", file)
         is_over.set()
-    for report in (*saved_meanwhile, measure("--load", file)):
+    (meanwhile,) = saved_meanwhile
+    for report in (meanwhile, measure("--load", file)):
         assert report["rows"][0]["requests"] == 2
         assert report["cautions"] == ["the run ended early"]
 
@@ -270,6 +270,7 @@ def test_saved_runs_are_drawn_together_and_take_another_baseline(chat, tmp_path)
 def test_the_shipped_workloads_are_valid():
     chat, records = (read_workload(name, None) for name in SHIPPED)
     assert {case.is_json for case in chat.cases} == {False}
+    assert {case.is_json for case in records.cases} == {True}
     assert all(translate(validate_request(body).constraint()) for body in records.bodies)
 
 
@@ -322,14 +323,3 @@ def test_an_absent_fleet_or_peer_is_named(any_redis):
         url = f"http://me:sesame@127.0.0.1:{deaf.getsockname()[1]}/v1"
         with pytest.raises(FatalError, match=r"cannot use the peer p at http://127\.0\.0\.1"):
             run("--peer", f"p={url}")
-
-
-@pytest.mark.parametrize("vocab_size", [300, 340])
-def test_transformers_takes_an_assistant_with_other_padding(tmp_path, vocab_size):
-    setup = {"dtype": "auto"}
-    for role, size in (("target", 320), ("draft", vocab_size)):
-        folder = models.save(models.random_model(vocab_size=size), tmp_path / role)
-        setup[role] = {"model_name": folder, "device": "cpu"}
-    stock, body = stock_process._Models(setup), {"prompt": "red", "max_tokens": 6}
-    plain, assisted = (stock.generate(m, body) for m in ("transformers", "transformers-assisted"))
-    assert (len(plain.token_ids), assisted.token_ids) == (6, plain.token_ids)

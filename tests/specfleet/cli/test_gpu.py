@@ -5,8 +5,9 @@ import json
 import pytest
 import torch
 
-from specfleet.cli.status import read_status
+from specfleet.console.status import read_status
 from specfleet.local.launcher import local_fleet
+from specfleet_common.redis.connection import connect
 from specfleet_common.settings import load_settings
 from tests.support import models
 from tests.support.fleet import Client
@@ -28,8 +29,9 @@ async def check_fleet(target, draft, flags):
     flags |= {"target.kv_cache_gb": 0.5, "draft.kv_cache_gb": 0.5, "target.tree_rows": 16}
     settings = load_settings(flags | {"orchestrator.draft_timeout_s": 60})
     async with local_fleet(settings) as fleet:
-        _, *workers = (await read_status(fleet.settings))["members"]
-        assert [(own["tuning"]["graphs"], own["tuning"]["switched_off"]) for own in workers] == [
+        async with connect(fleet.settings) as streams:
+            _, *workers = (await read_status(streams)).as_json()["members"]
+        assert [(one["tuning"]["graphs"], one["tuning"]["switched_off"]) for one in workers] == [
             (True, {})
         ] * 2
         client = Client(fleet.settings.redis_url, "specfleet")

@@ -15,7 +15,7 @@ from specfleet.cli.simulate import simulate
 from specfleet.simulate import rounds
 from specfleet.simulate.exactness import check_exactness, chi_square_tail
 from specfleet.simulate.options import MIN_SAMPLES
-from specfleet.simulate.pair import tuned
+from specfleet.simulate.pair import pair_with_acceptance
 from specfleet_common.errors import FatalError
 
 RULES = ["match", "rejection"]
@@ -63,7 +63,7 @@ def test_the_check_catches_a_verifier_that_sometimes_trusts_the_drafter(monkeypa
         (verdict,), (claim,) = verify(claims, logits), claims
         if len(claim.rows.context) % 7:
             return [verdict]
-        return [verdict.then(lambda own: replace(own, path=[], bonus=claim.tree.tokens[0]))]
+        return [verdict.then(lambda true: replace(true, path=[], bonus=claim.tree.tokens[0]))]
 
     monkeypatch.setattr(rounds, "verify", lenient)
     assert check_exactness("match", MIN_SAMPLES, seed=0).p_value < 1e-4
@@ -76,11 +76,11 @@ def test_p_values_agree_with_closed_forms():
 
 @pytest.mark.parametrize("acceptance", [0.01, 0.4, 0.75, 0.99])
 def test_pairs_have_the_acceptance_asked_for(acceptance):
-    pair = tuned(acceptance, "rejection")
+    pair = pair_with_acceptance(acceptance, "rejection")
     overlap = torch.minimum(pair.target, pair.draft).sum(1)
     assert overlap.tolist() == pytest.approx([acceptance] * len(overlap))
 
-    pair = tuned(acceptance, "match")
+    pair = pair_with_acceptance(acceptance, "match")
     p, q = pair.target[5], pair.draft[5]
     # Under one Gumbel noise, token i wins both races with 1 / sum_j max(p_j / p_i, q_j / q_i).
     wins = [1 / torch.maximum(p / p[i], q / q[i]).sum() for i in (p * q).nonzero()]
@@ -234,10 +234,11 @@ def test_missing_matplotlib_names_the_extra_and_touches_no_file(tmp_path, monkey
 
 
 def test_every_option_has_help():
-    assert all(option.help for option in typer.main.get_command(app).params)
+    assert {bool(option.help) for option in typer.main.get_command(app).params} == {True}
 
 
 def test_importing_the_command_loads_neither_torch_nor_matplotlib():
-    code = "import sys, specfleet.simulate.command; print(*sys.modules)"
+    code = "import sys, specfleet.cli; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert "specfleet.cli.simulate" in loaded
     assert not {"torch", "matplotlib"} & set(loaded)

@@ -22,7 +22,7 @@ from specfleet_common.grammar.schema.node import (
 )
 
 MAX_STEPS = 1_000_000
-MATCH_STEPS = 20  # what trying one pattern costs
+_MATCH_STEPS = 20  # what trying one pattern costs
 # The ways to miss several schemas multiply, and a few of them leave the model choice enough.
 _MAX_WAYS_TO_MISS = 32
 _PROOF_DEPTH = 3
@@ -32,7 +32,7 @@ _OPPOSITES |= {opposite: bound for bound, opposite in _OPPOSITES.items()}
 
 
 def types_of(shape: Shape) -> set[str]:
-    """The types that the `type` keywords and the bounds leave."""
+    """Returns the types that the `type` keywords and the bounds leave."""
     types = set(TYPES).intersection(*gather(shape, "type"))
     for kind, size in _SIZES.items():
         if kind in types:
@@ -52,7 +52,7 @@ def size_range(shape: Shape, size: str) -> tuple[int, Any]:
 
 
 def number_range(shape: Shape) -> tuple[tuple[Any, bool], tuple[Any, bool]]:
-    """Each end, and whether it is exclusive."""
+    """Returns each end of the numbers' range, and whether it is exclusive."""
     open_lows, open_highs = gather(shape, "exclusiveMinimum"), gather(shape, "exclusiveMaximum")
     low = max(gather(shape, "minimum") + open_lows, default=-math.inf)
     high = min(gather(shape, "maximum") + open_highs, default=math.inf)
@@ -60,7 +60,7 @@ def number_range(shape: Shape) -> tuple[tuple[Any, bool], tuple[Any, bool]]:
 
 
 def values_of(shape: Shape, types: set[str]) -> list[Value] | None:
-    """What the `enum` keywords leave, or None if there is none."""
+    """Returns what the `enum` keywords leave, or None if there is no such keyword."""
     enums, excluded = gather(shape, "enum"), gather(shape, "exclude")
     if not enums:
         return None
@@ -74,16 +74,20 @@ def values_of(shape: Shape, types: set[str]) -> list[Value] | None:
 
 
 class Logic:
-    """Counts its steps, because alternatives can multiply without bound."""
+    """Resolves one schema's shapes. It counts its steps, since alternatives can multiply."""
 
     def __init__(self) -> None:
         self._steps = 0
 
-    def spend(self, steps: int, path: str) -> None:
+    def spend(self, steps: int, shape: Shape) -> None:
+        """Counts work on a shape, and refuses the schema there if it has been too much."""
         self._steps += steps
         if self._steps > MAX_STEPS:
             why = f"takes over {MAX_STEPS:,} steps to resolve; use fewer combined alternatives"
-            raise refusal(path, "schema", why, "too_large")
+            raise refusal(shape[0].path if shape else "#", "schema", why, "too_large")
+
+    def spend_on_matches(self, count: int, shape: Shape) -> None:
+        self.spend(_MATCH_STEPS * count, shape)
 
     def alternatives(self, nodes: Shape) -> Iterator[Shape]:
         return self._choose(self.flatten(nodes), frozenset())
@@ -94,7 +98,7 @@ class Logic:
         while stack:
             node = stack.pop()
             if node not in found and node.keywords:
-                self.spend(1, node.path)
+                self.spend(1, (node,))
                 found[node] = None
                 stack += reversed(node.get("assumed") if assume else ())
                 stack += reversed(node.get("allOf"))
@@ -133,7 +137,7 @@ class Logic:
             yield from branches
             return
         for index, branch in enumerate(branches):
-            self.spend(len(branches), node.path)
+            self.spend(len(branches), (node,))
             others = branches[:index] + branches[index + 1 :]
             yield Node(node.path, {"allOf": [branch], "not": others})
 
@@ -151,14 +155,14 @@ class Logic:
         )
 
     def _is_empty(self, shape: Shape, depth: int) -> bool:
-        """True only with proof. It reads the nodes as they are, without `assumed`."""
+        """Whether it can prove that no value meets the shape, without `assumed`."""
         if not shape:
             return False
-        self.spend(len(shape), shape[0].path)
+        self.spend(len(shape), shape)
         types = types_of(shape)
         values = values_of(shape, types)
         if values is not None:
-            self.spend(min(map(len, gather(shape, "enum"))) // 8, shape[0].path)
+            self.spend(min(map(len, gather(shape, "enum"))) // 8, shape)
             return not values
         if types == {"object"} and depth:
             return any(
@@ -185,7 +189,7 @@ def _are_distinct(shapes: list[Shape]) -> bool:
 
 
 def _member(shape: Shape, name: str) -> Shape:
-    """Schemas that surely apply to a property; patterns may add more."""
+    """Finds the schemas that surely apply to a property; patterns may add more."""
     return tuple(
         node.get("properties", {}).get(name)
         or (
@@ -198,7 +202,7 @@ def _member(shape: Shape, name: str) -> Shape:
 
 
 def _ways_to_miss(node: Node, listed: list[str]) -> Iterator[Node]:
-    """Schemas whose every value fails `node`. `listed` are property names worth trying."""
+    """Yields schemas whose every value fails `node`. `listed` are property names worth trying."""
     new = node.derive
     for name in node.get("required"):
         yield new(type={"object"}, properties={name: NOTHING})

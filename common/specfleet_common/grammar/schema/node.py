@@ -1,16 +1,16 @@
-"""A JSON schema as a graph of nodes, with one spelling for each keyword."""
+"""A JSON schema as a graph of nodes, with one form of each keyword."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
-from specfleet_common.errors import RequestError
+from specfleet_common.errors import ErrorCode, RequestError
 
 # "number" stands for the numbers with a fraction, so that types intersect as plain sets.
 TYPES = frozenset({"object", "array", "string", "number", "integer", "boolean", "null"})
 NUMBERS = frozenset({"number", "integer"})
 
-Scalar = str | int | float | bool | None
-Value = tuple[str, Scalar]  # with its type, because Python has True == 1
+# A constant with its type, because Python has True == 1.
+Value = tuple[str, str | int | float | bool | None]
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class Node:
         return Node(self.path, keywords)
 
     def negation(self) -> "Node":
-        """Always the same node, so that negating a recursive schema comes to an end."""
+        """Returns its opposite: always the same node, so that negating a recursion ends."""
         if self._negation is None:
             self._negation = Node(self.path, {"not": [self]}, self)
         return self._negation
@@ -45,36 +45,25 @@ ANYTHING = Node("#")
 NOTHING = Node("#", {"type": frozenset()})
 
 
-def typed(value: Scalar) -> Value:
-    if value is None:
-        return "null", None
-    if isinstance(value, bool):
-        return "boolean", value
-    if isinstance(value, str):
-        return "string", value
-    return ("integer", int(value)) if value == int(value) else ("number", value)
-
-
 def gather(shape: Shape, keyword: str) -> list[Any]:
+    """Lists a keyword's value in each node that has it."""
     return [node.keywords[keyword] for node in shape if keyword in node.keywords]
 
 
 def names(shape: Shape, keyword: str) -> list[Any]:
-    """The members of a keyword in all the nodes, each once, in the author's order."""
+    """Lists the members of a keyword in all the nodes, each once, in the author's order."""
     return list(dict.fromkeys(name for members in gather(shape, keyword) for name in members))
 
 
 class SchemaError(RequestError):
-    """Says which keyword of which subschema is at fault."""
+    """A refusal that says which keyword of which subschema is at fault."""
 
     path: str
     keyword: str
 
 
-def refusal(
-    path: str, keyword: str, why: str, code: Literal["invalid_request", "too_large"] | None = None
-) -> RequestError:
+def refusal(path: str, keyword: str, why: str, code: ErrorCode = "invalid_request") -> RequestError:
     place = repr(path if len(path) <= 160 else f"{path[:60]}...{path[-97:]}")[1:-1]
-    error = SchemaError(code or "invalid_request", f"'{keyword}' at {place} {why}")
+    error = SchemaError(code, f"'{keyword}' at {place} {why}")
     error.path, error.keyword = path, keyword
     return error

@@ -4,41 +4,31 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from itertools import combinations, islice
 
-from specfleet_common.grammar.schema.logic import (
-    MATCH_STEPS,
-    Logic,
-    size_range,
-    types_of,
-    values_of,
-)
+from specfleet_common.grammar.schema import regex
+from specfleet_common.grammar.schema.logic import Logic, size_range, types_of, values_of
 from specfleet_common.grammar.schema.node import NOTHING, Node, Shape, gather, names, refusal
-from specfleet_common.grammar.schema.pattern import matches, of_length, rewrite
-from specfleet_common.grammar.schema.scalars import (
-    FORMATS,
-    Json,
-    allows,
-    path_of,
-    patterns_of,
-    sizes,
-)
+from specfleet_common.grammar.schema.scalars import FORMATS, allows, path_of, patterns_of, sizes
 
 _MAX_SELECTIONS = 32
 _UUID = "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
 
 
 @dataclass(frozen=True)
-class Layout:
+class ObjectLayout:
+    """The properties that an object may have, and the schemas that apply to each."""
+
     members: dict[str, Shape]
     required: list[str]
     patterns: dict[str, Shape]
     others: Shape
-    sizes: Json = field(default_factory=dict)
+    sizes: dict[str, int] = field(default_factory=dict)
 
 
-def lay_out(shape: Shape, logic: Logic) -> Iterator[Layout]:
+def lay_out(shape: Shape, logic: Logic) -> Iterator[ObjectLayout]:
+    """Yields the layouts of a shape's objects: several if it limits the number of properties."""
     required = names(shape, "required")
     listed = list(dict.fromkeys([*_listed(shape), *required]))
-    logic.spend(len(listed) * len(shape), shape[0].path if shape else "#")
+    logic.spend(len(listed) * len(shape), shape)
     others = tuple(gather(shape, "additionalProperties") or gather(shape, "unevaluatedProperties"))
     if gather(shape, "additionalProperties"):
         others += tuple(n.get("unevaluatedProperties") for n in shape if _sees_no_others(n, shape))
@@ -46,22 +36,21 @@ def lay_out(shape: Shape, logic: Logic) -> Iterator[Layout]:
     is_closed = gather(shape, "closed") and not others
     if is_closed and size_range(shape, "Properties")[0] <= len(listed):
         others = (NOTHING,)
-    layout = Layout(
-        {name: _member(shape, name, logic) for name in listed}, required, patterns, others
-    )
+    members = {name: _member(shape, name, logic) for name in listed}
+    layout = ObjectLayout(members, required, patterns, others)
     if gather(shape, "propertyNames"):
         layout = _named(layout, shape, logic)
     return _counted(layout, shape)
 
 
 def _listed(shape: Shape) -> list[str]:
-    """The author's names come first, so that a negation or a dependency cannot reorder them."""
+    """Lists the names, the author's first, so that a negation or dependency cannot reorder them."""
     written = tuple(node for node in shape if node.get("closed"))
     return names(written + shape, "properties")
 
 
 def _key_pattern(node: Node, pattern: str) -> str:
-    first, *more = rewrite(pattern, node.path, "patternProperties")
+    first, *more = regex.rewrite(pattern, node.path, "patternProperties")
     if more:
         raise refusal(node.path, "patternProperties", "has a look-ahead, which names cannot use")
     return first
@@ -70,8 +59,8 @@ def _key_pattern(node: Node, pattern: str) -> str:
 def _matching(node: Node, name: str, logic: Logic) -> list[Node]:
     found = [node.get("properties")[name]] if name in node.get("properties") else []
     for pattern, member in node.get("patternProperties", {}).items():
-        logic.spend(MATCH_STEPS, node.path)
-        if matches(_key_pattern(node, pattern), name):
+        logic.spend_on_matches(1, (node,))
+        if regex.matches(_key_pattern(node, pattern), name):
             found.append(member)
     return found
 
@@ -88,8 +77,9 @@ def _member(shape: Shape, name: str, logic: Logic) -> Shape:
 
 
 def _parts(node: Node, shape: Shape) -> Shape:
-    """The node and those under it that the value meets: what `unevaluatedProperties` can see."""
-    parts, unseen = [node], set(shape) - {node}
+    """Finds the node and those under it that the value meets, for `unevaluatedProperties`."""
+    parts = [node]
+    unseen = set(shape) - {node}
     for part in parts:
         for child in (*part.get("allOf"), *part.get("anyOf"), *part.get("oneOf")):
             if child in unseen:
@@ -116,12 +106,14 @@ def _patterns(shape: Shape) -> dict[str, Shape]:
     return found
 
 
-def _named(layout: Layout, shape: Shape, logic: Logic) -> Layout:
+def _named(layout: ObjectLayout, shape: Shape, logic: Logic) -> ObjectLayout:
     """Applies `propertyNames`: an enum lists the properties, and a pattern replaces the rest."""
     path = path_of(shape, "propertyNames")
-    rule = (*gather(shape, "propertyNames"), Node(path, {"type": {"string"}}))
+    strings = Node(path, {"type": {"string"}})
+    rule = (*gather(shape, "propertyNames"), strings)
     options = [(option, values_of(option, types_of(option))) for option in logic.alternatives(rule)]
-    members, patterns = dict(layout.members), {}
+    members = dict(layout.members)
+    patterns = {}
     for option, values in options:
         if values is not None:
             fresh = [str(name) for _, name in values if name not in members]
@@ -132,7 +124,7 @@ def _named(layout: Layout, shape: Shape, logic: Logic) -> Layout:
         formats = FORMATS.intersection(gather(option, "format"))
         found = patterns_of(option) + [_UUID] * ("uuid" in formats)
         if length := sizes(option, "Length"):
-            found.append(of_length(length.get("minLength", 0), length.get("maxLength")))
+            found.append(regex.of_length(length.get("minLength", 0), length.get("maxLength")))
         if not found and not formats:
             return layout
         if len(found) > 1 or formats - {"uuid"} or layout.patterns:
@@ -140,7 +132,7 @@ def _named(layout: Layout, shape: Shape, logic: Logic) -> Layout:
             raise refusal(path, "propertyNames", f"{why}, and without patternProperties")
         patterns[found[0]] = layout.others
     for name in members:
-        logic.spend(len(options), path)
+        logic.spend(len(options), (strings,))
         value = "string", name
         if not any(
             allows(option, value)
@@ -148,11 +140,14 @@ def _named(layout: Layout, shape: Shape, logic: Logic) -> Layout:
             for option, values in options
         ):
             members[name] = (NOTHING,)
-    return Layout(members, layout.required, patterns, (NOTHING,))
+    return ObjectLayout(members, layout.required, patterns, (NOTHING,))
 
 
-def _counted(layout: Layout, shape: Shape) -> Iterator[Layout]:
-    """llguidance counts only unlisted properties, and a repeated name twice. So choose here."""
+def _counted(layout: ObjectLayout, shape: Shape) -> Iterator[ObjectLayout]:
+    """Applies min- and maxProperties by choosing among the optional properties.
+
+    llguidance would count only the unlisted ones, and a repeated name twice.
+    """
     low, high = size_range(shape, "Properties")
     optional = [name for name in layout.members if name not in layout.required]
     optional = [name for name in optional if all(map(_may_hold, layout.members[name]))]
@@ -184,7 +179,7 @@ def _counted(layout: Layout, shape: Shape) -> Iterator[Layout]:
         )
         for kept, chosen in islice(selections, _MAX_SELECTIONS):
             members = {n: s for n, s in layout.members.items() if n in layout.required or n in kept}
-            yield Layout(members, [*layout.required, *chosen], {}, (NOTHING,))
+            yield ObjectLayout(members, [*layout.required, *chosen], {}, (NOTHING,))
 
 
 def _may_hold(node: Node) -> bool:

@@ -6,15 +6,7 @@ from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
 
 from specfleet_common.errors import RequestError, did_you_mean, quote
-from specfleet_common.grammar.schema.node import (
-    ANYTHING,
-    NOTHING,
-    NUMBERS,
-    TYPES,
-    Node,
-    refusal,
-    typed,
-)
+from specfleet_common.grammar.schema.node import ANYTHING, NOTHING, NUMBERS, TYPES, Node, refusal
 
 _COUNTS = {end + of for end in ("min", "max") for of in ("Length", "Items", "Properties")}
 _COUNTS |= {"minContains", "maxContains"}
@@ -68,9 +60,19 @@ def _types(node: Node, value: Any) -> frozenset[str]:
     return frozenset(listed) | (NUMBERS if "number" in listed else frozenset())
 
 
+def _typed(value: str | float | None) -> tuple[str, str | float | None]:
+    if value is None:
+        return "null", None
+    if isinstance(value, bool):
+        return "boolean", value
+    if isinstance(value, str):
+        return "string", value
+    return ("integer", int(value)) if value == int(value) else ("number", value)
+
+
 def _one_of_values(node: Node, values: list[Any]) -> Node:
-    """Only scalars stay in an `enum`. A list or an object becomes the schema that only it meets."""
-    scalars = [typed(value) for value in values if not isinstance(value, list | dict)]
+    """Makes a node for an `enum`. A list or object in it becomes the schema that only it meets."""
+    scalars = [_typed(value) for value in values if not isinstance(value, list | dict)]
     options = [node.derive(enum=dict.fromkeys(scalars))]
     for value in values:
         if isinstance(value, list):
@@ -85,6 +87,8 @@ def _one_of_values(node: Node, values: list[Any]) -> Node:
 
 
 class _Reader:
+    """Reads one schema document, and resolves its references."""
+
     def __init__(self, root: Any) -> None:
         self._root = root
         declared = root.get("$schema") if isinstance(root, dict) else None
@@ -179,7 +183,7 @@ class _Reader:
                     node.keywords.setdefault("assumed", []).append(node.derive(required=[name]))
 
     def _keyword(self, node: Node, keyword: str, value: Any) -> Any:
-        """The value as nodes hold it, or None for an annotation."""
+        """Checks a keyword, and returns its value as nodes hold it, or None for an annotation."""
         path = _step(node.path, keyword)
         if keyword in _UNSUPPORTED:
             raise refusal(node.path, keyword, "is not supported")
@@ -239,7 +243,7 @@ class _Reader:
         return self._node(target, path)
 
     def _check_no_loop(self) -> None:
-        """Recursion must pass through a property or an item, or no value can be checked."""
+        """Refuses a recursion through no property or item, which no value could be checked by."""
         graph: dict[Node, list[Node]] = {}
         queue = list(self._nodes.values())
         for node in queue:
@@ -260,9 +264,8 @@ def _join(base: str, reference: str, path: str) -> tuple[str, str]:
     try:
         address, fragment = urldefrag(urljoin(base, reference))
     except ValueError:
-        raise RequestError(
-            "invalid_request", f"{quote(reference)} at {quote(path)} is no URI"
-        ) from None
+        why = f"{quote(reference)} at {quote(path)} is no URI"
+        raise RequestError("invalid_request", why) from None
     return address, fragment
 
 

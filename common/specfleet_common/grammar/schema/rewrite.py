@@ -1,18 +1,11 @@
 """Rewrites a JSON schema into one that llguidance compiles and that admits no new value."""
 
-from collections import defaultdict
 from dataclasses import dataclass, field
 from itertools import combinations, permutations
 from typing import Any
 
-from specfleet_common.grammar.limits import check_depth
-from specfleet_common.grammar.schema.logic import (
-    MATCH_STEPS,
-    Logic,
-    size_range,
-    types_of,
-    values_of,
-)
+from specfleet_common.grammar.limits import check_depth, productive
+from specfleet_common.grammar.schema.logic import Logic, size_range, types_of, values_of
 from specfleet_common.grammar.schema.node import NUMBERS, Node, Shape, Value, gather, names, refusal
 from specfleet_common.grammar.schema.objects import lay_out
 from specfleet_common.grammar.schema.reader import read_schema
@@ -35,6 +28,8 @@ class _Option:
 
 @dataclass(eq=False)
 class _Rule:
+    """The alternatives for a value that some nodes apply to. It becomes one of the `$defs`."""
+
     nodes: Shape
     name: str
     options: list[_Option] = field(default_factory=list)
@@ -45,6 +40,8 @@ def rewrite_schema(schema: Any) -> Json:
 
 
 class _Rewriter:
+    """Turns one schema's nodes into rules."""
+
     def __init__(self) -> None:
         self._logic = Logic()
         self._rules: dict[frozenset[Node], _Rule] = {}
@@ -58,16 +55,16 @@ class _Rewriter:
                 rule.options = [option for shape in shapes for option in self._options(shape)]
             else:
                 rule.options = [_Option({})]
-        live = _satisfiable(self._queue)
+        live = productive((rule, option.needs) for rule in self._queue for option in rule.options)
         if root not in live:
             raise self._explain(root, live)
         return _write(root, live)
 
     def _rule(self, nodes: Shape) -> _Rule:
-        """Equal sets of nodes share a rule, which is what ends a recursive schema."""
+        """Returns the nodes' rule. Equal sets share one, which is what ends a recursive schema."""
         nodes = tuple(dict.fromkeys(map(_target, nodes)))
         nodes = tuple(node for node in nodes if node.keywords)
-        self._logic.spend(1 + len(nodes), _path(nodes))
+        self._logic.spend(1 + len(nodes), nodes)
         key = frozenset(nodes)
         if key not in self._rules:
             if len(self._rules) == MAX_RULES:
@@ -80,7 +77,7 @@ class _Rewriter:
         types = types_of(shape)
         values = values_of(shape, types)
         patterns = len(gather(shape, "pattern")) + len(names(shape, "exclude"))
-        self._logic.spend(MATCH_STEPS * patterns * len(values or [None]), _path(shape))
+        self._logic.spend_on_matches(patterns * len(values or [None]), shape)
         if values is not None:
             constants = [value[1] for value in values if allows(shape, value)]
             return [_Option({"enum": constants})] if constants else []
@@ -97,7 +94,7 @@ class _Rewriter:
             options += self._arrays(shape)
         if "object" in types:
             options += self._objects(shape)
-        self._logic.spend(10 * len(options), _path(shape))
+        self._logic.spend(10 * len(options), shape)
         return options
 
     def _objects(self, shape: Shape) -> list[_Option]:
@@ -136,7 +133,7 @@ class _Rewriter:
         return [_Option(schema, [*prefix, rest][:low])]
 
     def _unique_arrays(self, shape: Shape, prefix: list[_Rule], rest: _Rule) -> list[_Option]:
-        """A grammar cannot remember items, so every allowed list is spelled out."""
+        """Writes out every allowed list, since a grammar cannot remember items."""
         values: dict[Value, None] = {}
         endless = bool(prefix)
         for item in self._logic.alternatives(rest.nodes):
@@ -176,10 +173,6 @@ class _Rewriter:
         return refusal(path, "schema", f"is unsatisfiable: no value meets {shown or 'it'}")
 
 
-def _path(shape: Shape) -> str:
-    return shape[0].path if shape else "#"
-
-
 def _target(node: Node) -> Node:
     while len(node.keywords) == 1 and len(node.get("allOf")) == 1:
         node = node.get("allOf")[0]
@@ -187,7 +180,10 @@ def _target(node: Node) -> Node:
 
 
 def _is_bounded_decimal(shape: Shape) -> bool:
-    """pydantic offers such a Decimal as a number too; its string form needs inner look-aheads."""
+    """Whether it is pydantic's Decimal as a string, which needs inner look-aheads.
+
+    pydantic offers it as a number too.
+    """
     return len(shape) > 1 and any(
         node.get("pattern", "").startswith(_DECIMAL)
         and any(
@@ -206,27 +202,6 @@ def _item(shape: Shape, index: int) -> Shape:
         else:
             found += gather((node,), "items") or gather((node,), "unevaluatedItems")
     return tuple(found)
-
-
-def _satisfiable(rules: list[_Rule]) -> set[_Rule]:
-    """The rules that some finite value meets. llguidance would recurse for ever in the others."""
-    waiting: dict[_Rule, list[tuple[_Rule, set[_Rule]]]] = defaultdict(list)
-    ready = []
-    for rule in rules:
-        for option in rule.options:
-            missing = set(option.needs)
-            for need in missing:
-                waiting[need].append((rule, missing))
-            if not missing:
-                ready.append(rule)
-    live = set()
-    for rule in ready:
-        live.add(rule)
-        for user, missing in waiting.pop(rule, ()):
-            missing.remove(rule)
-            if not missing:
-                ready.append(user)
-    return live
 
 
 def _write(root: _Rule, live: set[_Rule]) -> Json:

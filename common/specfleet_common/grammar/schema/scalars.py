@@ -7,16 +7,9 @@ from itertools import pairwise
 from typing import Any
 
 from specfleet_common.errors import quote
+from specfleet_common.grammar.schema import regex
 from specfleet_common.grammar.schema.logic import number_range, size_range
 from specfleet_common.grammar.schema.node import NUMBERS, Shape, Value, gather, names, refusal
-from specfleet_common.grammar.schema.pattern import (
-    CONTROL,
-    MAX_PATTERNS,
-    matches,
-    other_than,
-    problem,
-    rewrite,
-)
 
 Json = dict[str, Any]
 
@@ -34,7 +27,7 @@ def path_of(shape: Shape, keyword: str) -> str:
     return next(node.path for node in shape if keyword in node.keywords)
 
 
-def sizes(shape: Shape, size: str) -> Json:
+def sizes(shape: Shape, size: str) -> dict[str, int]:
     low, high = size_range(shape, size)
     if low > MAX_MINIMUM_SIZE:
         why = f"is over the limit of {MAX_MINIMUM_SIZE:,}"
@@ -44,27 +37,27 @@ def sizes(shape: Shape, size: str) -> Json:
 
 def patterns_of(shape: Shape) -> list[str]:
     nodes = [node for node in shape if "pattern" in node.keywords]
-    patterns = [part for node in nodes for part in rewrite(node.get("pattern"), node.path)]
-    if len(patterns) > MAX_PATTERNS:
-        why = f"is one of over {MAX_PATTERNS} on one string"
+    patterns = [part for node in nodes for part in regex.rewrite(node.get("pattern"), node.path)]
+    if len(patterns) > regex.MAX_PATTERNS:
+        why = f"is one of over {regex.MAX_PATTERNS} on one string"
         raise refusal(nodes[0].path, "pattern", why, "too_large")
     words = [word for kind, word in names(shape, "exclude") if kind == "string"]
     if len(words) > _MAX_EXCLUDED:
         why = f"excludes over {_MAX_EXCLUDED} strings"
         raise refusal(path_of(shape, "exclude"), "not", why, "too_large")
-    return patterns + [other_than(word, path_of(shape, "exclude")) for word in words]
+    return patterns + [regex.other_than(word, path_of(shape, "exclude")) for word in words]
 
 
 def allows(shape: Shape, value: Value) -> bool:
     """Whether a constant meets the shape's bounds and patterns."""
     kind, constant = value
     if isinstance(constant, str):
-        if CONTROL.search(constant):
+        if regex.CONTROL.search(constant):
             why = f"holds a control character that output cannot have: {quote(constant)}"
             raise refusal(shape[0].path, "enum", why)
         low, high = size_range(shape, "Length")
         return low <= len(constant) <= high and all(
-            matches(pattern, constant) for pattern in patterns_of(shape)
+            regex.matches(pattern, constant) for pattern in patterns_of(shape)
         )
     if kind not in NUMBERS or constant is None:
         return True
@@ -80,11 +73,11 @@ def allows(shape: Shape, value: Value) -> bool:
 
 
 def strings(shape: Shape) -> list[Json]:
-    """One schema, or none if no string meets the shape."""
+    """Returns one schema, or none if no string meets the shape."""
     parts = [{"pattern": pattern} for pattern in patterns_of(shape)]
     parts += [{"format": name} for name in gather(shape, "format") if name in FORMATS]
     schema = {"type": "string"} | sizes(shape, "Length") | ({"allOf": parts} if parts else {})
-    why = problem(schema) if parts else ""
+    why = regex.problem(schema) if parts else ""
     if why and not why.startswith("Unsatisfiable"):
         why = "is too complex together with the string's other keywords"
         raise refusal(shape[0].path, "pattern", why, "too_large")
@@ -92,7 +85,7 @@ def strings(shape: Shape) -> list[Json]:
 
 
 def numbers(shape: Shape, whole: bool) -> list[Json]:
-    """One schema for each stretch between excluded numbers."""
+    """Returns one schema for each stretch between excluded numbers."""
     start, end = number_range(shape)
     holes = [hole for kind, hole in names(shape, "exclude") if kind in NUMBERS]
     holes = sorted(hole for hole in holes if start[0] <= hole <= end[0])
@@ -124,7 +117,7 @@ def numbers(shape: Shape, whole: bool) -> list[Json]:
 
 
 def _truncations(bound: float) -> list[float]:
-    """llguidance's ranges lack the numbers that start a bound, such as 0.2 below 0.25."""
+    """Lists the numbers that start a bound, as 0.2 does 0.25. llguidance's ranges lack them."""
     if not math.isfinite(bound):
         return []
     text = format(Decimal(str(bound)), "f")
@@ -137,7 +130,7 @@ def _exact(number: float) -> Fraction:
 
 
 def _inward(bound: float, exclusive: bool, whole: bool) -> float:
-    """An inclusive lower bound that a double holds exactly and that admits nothing new."""
+    """Returns an inclusive lower bound that a double holds exactly and that admits nothing new."""
     if bound == -math.inf:
         return bound
     if abs(bound) > _MAX_BOUND:

@@ -2,6 +2,7 @@
 
 import json
 import random
+import re
 from datetime import datetime
 from decimal import Decimal
 from functools import cache
@@ -42,12 +43,10 @@ def accepts(matcher, text):
 
 def walk(matcher, seed):
     """The text of a random path through the masks, or None if it did not end in time."""
-    tokenizer, rng, matcher, tokens = (
-        compiler().tokenizer,
-        random.Random(seed),
-        matcher.deep_copy(),
-        [],
-    )
+    tokenizer = compiler().tokenizer
+    rng = random.Random(seed)
+    matcher = matcher.deep_copy()
+    tokens = []
     # Closers end the walk, and the others make collisions with the schemas' names likely.
     favourites = [tokenizer.greedy_tokenize(character)[0] for character in '"""}}]],ab01\\']
     for _ in range(400):
@@ -289,7 +288,7 @@ def test_an_oversized_schema_is_too_large(build):
     assert caught.value.code == "too_large"
 
 
-def test_a_listed_name_has_no_second_spelling():
+def test_a_listed_name_cannot_be_written_with_an_escape():
     matcher = matcher_of(record(False, a=NULL) | {"additionalProperties": True})
     assert accepts(matcher, '{"b": 1}')
     assert not accepts(matcher, '{"\\u0061": 1}')
@@ -352,11 +351,21 @@ def compound(inner):
 SCHEMAS = compound(st.recursive(keywords(PLAIN) | st.booleans(), compound, max_leaves=4))
 
 
-@settings(max_examples=120, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
-@given(SCHEMAS)
-def test_a_random_schema_is_refused_or_gives_valid_output(schema):
-    try:
-        matcher = matcher_of(schema)
-    except RequestError:
-        return
-    check_walks(schema, matcher, 6)
+def test_random_schemas_are_served_with_valid_output_or_refused_by_keyword():
+    refused, num_values = [], []
+
+    @settings(max_examples=120, derandomize=True, deadline=None, suppress_health_check=HealthCheck)
+    @given(SCHEMAS)
+    def sweep(schema):
+        try:
+            matcher = matcher_of(schema)
+        except RequestError as error:
+            refused.append(str(error))
+        else:
+            num_values.append(check_walks(schema, matcher, 6))
+
+    sweep()
+    # About two in five are unsatisfiable or unsupported, and are refused by the keyword at fault.
+    assert len(num_values) >= 50
+    assert [why for why in refused if not re.match(r"response_format: '\S+' at #", why)] == []
+    assert sum(num_values) >= 5 * len(num_values)  # a few walks do not end in time

@@ -5,9 +5,8 @@ from dataclasses import astuple
 
 from rich.table import Table
 
-from specfleet.bench.findings import cautions, problems
 from specfleet.bench.record import Record
-from specfleet.bench.summary import Figure, Row, Summary
+from specfleet.bench.report.summary import Figure, Row, Summary
 from specfleet.console.terminal import plain_console, plain_table, printable
 
 Columns = dict[str, Callable[[Row], str]]
@@ -25,7 +24,8 @@ def print_report(record: Record, summary: Summary) -> None:
             say(title, "bold")
             console.print(_table(rows, columns))
 
-    machine, rows = record.machine, summary.rows
+    machine = record.machine
+    rows = summary.rows
     hardware = [*record.of_targets("gpu"), f"{machine.get('cpu')}, {machine.get('cores')} cores"]
     say(f"{record.workload} on {'; '.join(hardware)}", "bold")
     show(f"Speed, against {record.baseline}", rows, _speed(record))
@@ -48,7 +48,7 @@ def print_report(record: Record, summary: Summary) -> None:
         )
     if sizes := [f"{name} {size / 1e9:.2f}" for name, size in record.peak_memory_bytes.items()]:
         say(f"Peak memory, GB: {', '.join(sizes)}")
-    for line in [*cautions(record, summary), *problems(record, summary)]:
+    for line in summary.cautions + summary.problems:
         say(f"Note: {line}", "yellow")
 
 

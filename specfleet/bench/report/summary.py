@@ -8,15 +8,18 @@ from dataclasses import dataclass
 from itertools import pairwise
 from statistics import median
 
-from specfleet.bench.record import Record, Sample, Turn
+from specfleet.bench.record import Record, Sample, Turn, answers
+from specfleet.bench.report.caveats import cautions, problems
+from specfleet_common.errors import quote
 
 Figure = float | None  # None where nothing was measured
+_Turns = dict[tuple[str, int], list[Turn]]  # by contender and concurrency
 Rate = Callable[[list[Turn]], Figure]
 
 
 @dataclass(frozen=True)
 class RoundTime:
-    """Means over the rounds after the first."""
+    """The parts of a round, as means over the rounds after the first."""
 
     round_ms: float
     draft_ms: float
@@ -27,6 +30,8 @@ class RoundTime:
 
 @dataclass(frozen=True)
 class Row:
+    """One contender's figures at one concurrency. Ratios are against the baseline."""
+
     contender: str
     concurrency: int
     requests: int
@@ -63,6 +68,8 @@ class Lead:
 
 @dataclass(frozen=True)
 class PrefixFigures:
+    """The median time to the first token, without and with the prefix in the cache."""
+
     cold_s: float
     repeated_s: float
     ratio: Figure
@@ -71,13 +78,17 @@ class PrefixFigures:
 
 @dataclass(frozen=True)
 class Summary:
+    """All that is derived from a record. The field names are keys of the saved JSON."""
+
     rows: list[Row]
     leads: list[Lead]
     prefix: PrefixFigures | None
+    cautions: list[str]
+    problems: list[str]
 
 
 def summarise(record: Record) -> Summary:
-    turns: dict[tuple[str, int], list[Turn]] = defaultdict(list)
+    turns: _Turns = defaultdict(list)
     for turn in record.turns:
         turns[turn.contender, turn.concurrency].append(turn)
     rows = [
@@ -86,37 +97,45 @@ def summarise(record: Record) -> Summary:
         for name in record.contenders
         if any(turn.samples for turn in turns[name, concurrency])
     ]
-    return Summary(rows, _leads(record, turns), _prefix(record))
+    # Another engine rounds differently, so only the fleet's modes owe each other the same answers.
+    differences = [
+        f"{row.contender} differs from {record.reference} at concurrency {row.concurrency} "
+        f"on {quote(row.differing)}"
+        for row in rows
+        if row.differing and _are_fleets(record, row.contender, record.reference)
+    ]
+    caveats = cautions(record, differences), problems(record, differences)
+    return Summary(rows, _leads(record, turns), _prefix(record), *caveats)
 
 
-def answers(turns: Iterable[Turn]) -> list[Sample]:
-    return [sample for turn in turns for sample in turn.samples if not sample.error]
+def _are_fleets(record: Record, *names: str) -> bool:
+    return all(record.contenders[name].kind == "fleet" for name in names)
 
 
-def _row(
-    record: Record, turns: dict[tuple[str, int], list[Turn]], name: str, concurrency: int
-) -> Row:
-    own, baseline = turns[name, concurrency], turns[record.baseline, concurrency]
-    samples = answers(own)
+def _row(record: Record, turns: _Turns, name: str, concurrency: int) -> Row:
+    measured, baseline = turns[name, concurrency], turns[record.baseline, concurrency]
+    samples = answers(measured)
     first_tokens = [sample.first_token_s for sample in samples]
     gaps = [gap for sample in samples for gap in _gaps(sample)]
     counted = [sample for sample in samples if "target_passes" in sample.stats]
     num_tokens = sum(sample.num_tokens for sample in samples)
-    is_fleet = record.contenders[name].kind == "fleet"
+    is_fleet = _are_fleets(record, name)
     verdicts = _compare(record, name, samples, answers(turns[record.reference, concurrency]))
     return Row(
         contender=name,
         concurrency=concurrency,
         requests=len(samples),
-        failed=sum(len(turn.samples) for turn in own) - len(samples),
+        failed=sum(len(turn.samples) for turn in measured) - len(samples),
         tokens=num_tokens,
-        decode_rate=_decode_rate(own),
-        decode_ratio=_paired(_decode_rate, own, baseline),
-        request_s=_request_s(own),
-        request_ratio=_paired(_request_s, baseline, own),
-        throughput=_throughput(own),
-        throughput_ratio=_paired(_throughput, own, baseline),
-        throughput_ratio_to_one=_divide(_throughput(own), _throughput(turns[record.baseline, 1])),
+        decode_rate=_decode_rate(measured),
+        decode_ratio=_paired(_decode_rate, measured, baseline),
+        request_s=_request_s(measured),
+        request_ratio=_paired(_request_s, baseline, measured),
+        throughput=_throughput(measured),
+        throughput_ratio=_paired(_throughput, measured, baseline),
+        throughput_ratio_to_one=_divide(
+            _throughput(measured), _throughput(turns[record.baseline, 1])
+        ),
         first_token_p50_s=_percentile(first_tokens, 50),
         first_token_p99_s=_percentile(first_tokens, 99),
         between_tokens_p50_s=_percentile(gaps, 50),
@@ -129,18 +148,18 @@ def _row(
     )
 
 
-def _leads(record: Record, turns: dict[tuple[str, int], list[Turn]]) -> list[Lead]:
+def _leads(record: Record, turns: _Turns) -> list[Lead]:
     def of_kind(kind: str) -> list[str]:
-        return [name for name, entrant in record.contenders.items() if entrant.kind == kind]
+        return [name for name, info in record.contenders.items() if info.kind == kind]
 
     leads = []
     for name in of_kind("fleet")[:1]:
-        own = turns[name, 1]
+        ours = turns[name, 1]
         for rivals in map(of_kind, ("peer", "transformers")):
-            ratios = {r: x for r in rivals if (x := _paired(_decode_rate, own, turns[r, 1]))}
+            ratios = {r: x for r in rivals if (x := _paired(_decode_rate, ours, turns[r, 1]))}
             if ratios:
                 rival = min(ratios, key=ratios.__getitem__)
-                times = (_paired(f, turns[rival, 1], own) for f in (_request_s, _first_token_s))
+                times = (_paired(f, turns[rival, 1], ours) for f in (_request_s, _first_token_s))
                 leads.append(Lead(name, rival, ratios[rival], *times))
     return leads
 
@@ -159,7 +178,7 @@ def _decode_s(samples: list[Sample]) -> float:
 
 
 def _decode_rate(turns: list[Turn]) -> Figure:
-    """What the first pass gave is left out, since its time is mostly that of the prompt."""
+    """Returns tokens a second after the first pass, whose time is mostly prefill."""
     samples = answers(turns)
     num_decoded = sum(count for sample in samples for _, count in sample.from_first_pass[1:])
     return _divide(num_decoded, _decode_s(samples))
@@ -182,9 +201,9 @@ def _throughput(turns: list[Turn]) -> Figure:
 
 
 def _paired(rate: Rate, above: list[Turn], below: list[Turn]) -> Figure:
-    """A ratio over only the turns that both finished, so that both did the same work."""
+    """Returns a ratio over the turns that both finished, so that both did the same work."""
     shared = {t.number for t in above if t.is_whole} & {t.number for t in below if t.is_whole}
-    return _divide(*(rate([t for t in own if t.number in shared]) for own in (above, below)))
+    return _divide(*(rate([t for t in side if t.number in shared]) for side in (above, below)))
 
 
 def _gaps(sample: Sample) -> Iterable[float]:
@@ -206,9 +225,8 @@ def _round_time(samples: list[Sample]) -> RoundTime | None:
 def _compare(
     record: Record, name: str, samples: list[Sample], references: list[Sample]
 ) -> list[tuple[str, bool]]:
-    """For each answer that should equal the reference's, its label and whether it does."""
-    kinds = {record.contenders[contender].kind for contender in (name, record.reference)}
-    owed = ("all", "fleet") if kinds == {"fleet"} else ("all",)
+    """Lists each answer that should equal the reference's: its label, and whether it does."""
+    owed = ("all", "fleet") if _are_fleets(record, name, record.reference) else ("all",)
     by_case = {reference.case: reference for reference in references}
     return [
         (case.label, _agree(sample, by_case[sample.case], is_json=case.is_json))
@@ -235,7 +253,7 @@ def _total(samples: list[Sample], stat: str) -> float:
 
 
 def _percentile(values: list[float], percent: int) -> Figure:
-    """By nearest rank, so that it is a value that occurred."""
+    """Returns a percentile by nearest rank, so that it is a value that occurred."""
     return sorted(values)[math.ceil(len(values) * percent / 100) - 1] if values else None
 
 

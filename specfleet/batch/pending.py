@@ -5,7 +5,7 @@ import sqlite3
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from specfleet.batch.records import Record
+from specfleet.batch.records import OutputRecord
 from specfleet_common.errors import FatalError
 
 # One process has it, so the log needs no shared memory, and works on a network disk too.
@@ -19,7 +19,12 @@ DELETE FROM records WHERE failed;
 """
 
 
-class Shelf:
+class PendingRecords:
+    """The records that are not in the output yet, in its `.resume` file.
+
+    Without a path they last only for this run.
+    """
+
     def __init__(self, path: Path | None) -> None:
         """Without a path it lasts only for this run."""
         self._path = path
@@ -30,29 +35,29 @@ class Shelf:
             raise FatalError(f"cannot use the batch's working file {path}: {error}") from None
 
     def start_run(self) -> str:
-        """A token for the requests' ids. A run that was cut short left its own, to find them by."""
+        """Returns a token for the requests' ids: that of a run that was cut short, if any."""
         with self._database as database:
             if not (row := database.execute("SELECT token FROM run").fetchone()):
                 database.execute("INSERT INTO run VALUES (?)", row := [secrets.token_hex(6)])
         return str(row[0])
 
-    def put(self, records: Iterable[Record]) -> None:
+    def put(self, records: Iterable[OutputRecord]) -> None:
         rows = ((record.digest, bool(record.error), record.encode()) for record in records)
         with self._database as database:
             database.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?)", rows)
 
-    def get(self, digest: str) -> Record | None:
+    def get(self, digest: str) -> OutputRecord | None:
         query = "SELECT data FROM records WHERE digest = ?"
         row = self._database.execute(query, [digest]).fetchone()
-        return Record.parse(row[0]) if row else None
+        return OutputRecord.parse(row[0]) if row else None
 
     def remove(self, digest: str) -> None:
         with self._database as database:
             database.execute("DELETE FROM records WHERE digest = ?", [digest])
 
-    def __iter__(self) -> Iterator[Record]:
+    def __iter__(self) -> Iterator[OutputRecord]:
         rows = self._database.execute("SELECT data FROM records")
-        return filter(None, (Record.parse(data) for (data,) in rows))
+        return filter(None, (OutputRecord.parse(data) for (data,) in rows))
 
     def sync(self) -> None:
         self._database.execute("PRAGMA wal_checkpoint").fetchall()

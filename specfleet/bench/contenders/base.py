@@ -7,8 +7,10 @@ from specfleet.bench.workload import Body
 
 
 class AnswerError(Exception):
-    """Fails one request, and leaves the run going."""
+    """The failure of one request, which leaves the run going."""
 
 
 class Contender(Protocol):
+    """Anything that answers a request, and times its answer."""
+
     async def answer(self, body: Body) -> Sample: ...

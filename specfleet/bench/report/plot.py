@@ -2,25 +2,22 @@
 
 import math
 from pathlib import Path
-from typing import TYPE_CHECKING
+
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
 
 from specfleet.bench.record import Record
-from specfleet.bench.summary import Row, summarise
+from specfleet.bench.report.summary import Row, summarise
 from specfleet.console.plotting import save_figure
 from specfleet.console.terminal import printable
 from specfleet_common.errors import FatalError
-
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
 
 _COLOURS = {"fleet": "tab:blue", "transformers": "tab:orange", "peer": "tab:gray"}
 
 
 def write_plot(runs: list[tuple[str, Record]], path: Path) -> None:
-    """Each run comes with its panel's title."""
-    from matplotlib import rc_context
-    from matplotlib.figure import Figure
-
+    """Draws the runs, each in a panel under the title that it comes with."""
     drawn = [(title, record, summarise(record)) for title, record in runs]
     if not (drawn := [run for run in drawn if run[2].rows or run[2].prefix]):
         raise FatalError("--plot: there are no figures to draw")
@@ -43,7 +40,7 @@ def write_plot(runs: list[tuple[str, Record]], path: Path) -> None:
         save_figure(figure, path)
 
 
-def _draw_decode_rates(panel: "Axes", record: Record, rows: list[Row]) -> None:
+def _draw_decode_rates(panel: Axes, record: Record, rows: list[Row]) -> None:
     rows = sorted(rows, key=lambda row: row.decode_rate or 0)
     bars = panel.barh(
         [printable(row.contender) for row in rows],
@@ -56,12 +53,12 @@ def _draw_decode_rates(panel: "Axes", record: Record, rows: list[Row]) -> None:
     panel.set_xlabel(f"decode rate at concurrency {rows[0].concurrency}, tokens/s")
 
 
-def _draw_throughput(panel: "Axes", rows: list[Row]) -> None:
+def _draw_throughput(panel: Axes, rows: list[Row]) -> None:
     # Evenly spaced, since levels tend to grow by a factor.
     levels = sorted({row.concurrency for row in rows})
     for name in dict.fromkeys(row.contender for row in rows):
-        own = {row.concurrency: row.throughput for row in rows if row.contender == name}
-        panel.plot([own.get(level) or math.nan for level in levels], "o-", label=printable(name))
+        rates = {row.concurrency: row.throughput for row in rows if row.contender == name}
+        panel.plot([rates.get(level) or math.nan for level in levels], "o-", label=printable(name))
     panel.set_xticks(range(len(levels)), map(str, levels))
     panel.set(xlabel="requests at once", ylabel="throughput, tokens/s", ylim=(0, None))
     panel.grid(alpha=0.25)

@@ -6,11 +6,10 @@ from pathlib import Path
 
 import structlog
 
-from specfleet.bench.findings import cautions, problems
-from specfleet.bench.plot import write_plot
 from specfleet.bench.record import Record
-from specfleet.bench.summary import summarise
-from specfleet.bench.tables import print_report
+from specfleet.bench.report.summary import summarise
+from specfleet.bench.report.tables import print_report
+from specfleet.console.files import fatal_on_os_error
 from specfleet.console.plotting import check_plot
 from specfleet_common.errors import FatalError, quote
 
@@ -18,28 +17,26 @@ log = structlog.get_logger()
 
 
 @dataclass(frozen=True)
-class Output:
+class Reporter:
+    """Saves, prints and draws records, as the flags ask."""
+
     as_json: bool
     file: Path | None
     plot: Path | None
 
-    def check(self) -> None:
-        """Fails now rather than after an hour of measuring."""
+    def __post_init__(self) -> None:
+        """Checks the paths now, rather than after an hour of measuring."""
         if self.plot:
             check_plot(self.plot)
         if file := self.file:
             if file.exists() and not file.is_file():
                 raise FatalError(f"--save: {quote(str(file))} is not a plain file")
-            try:
+            with fatal_on_os_error(f"--save: cannot write {quote(str(file))}"):
                 _beside(file).touch()
                 _beside(file).unlink()
-            except OSError as error:
-                raise FatalError(
-                    f"--save: cannot write {quote(str(file))}: {error.strerror}"
-                ) from None
 
     def save(self, record: Record) -> None:
-        """The file is whole at every moment, and a full disk does not end the run."""
+        """Replaces the file in one step. A full disk does not end the run."""
         if file := self.file:
             try:
                 _beside(file).write_text(_to_json(record) + "\n")
@@ -54,6 +51,8 @@ class Output:
             else:
                 print_report(record, summarise(record))
         if self.plot:
+            from specfleet.bench.report.plot import write_plot
+
             write_plot(runs, self.plot)
 
 
@@ -62,6 +61,4 @@ def _beside(file: Path) -> Path:
 
 
 def _to_json(record: Record) -> str:
-    summary = summarise(record)
-    findings = {"cautions": cautions(record, summary), "problems": problems(record, summary)}
-    return json.dumps(asdict(summary) | findings | record.model_dump())
+    return json.dumps(asdict(summarise(record)) | record.model_dump())

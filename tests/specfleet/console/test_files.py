@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from specfleet.console.inputs import read_json_lines, read_response_format
+from specfleet.console.files import read_json_lines, read_response_format
 from specfleet_common.errors import FatalError
 
 SCHEMA = {"type": "string", "enum": ["é"]}

@@ -1,26 +1,32 @@
-"""What earlier runs left in the output and on its shelf, and how much of it serves this run."""
+"""What earlier runs left in the output and among the pending records, and what of it serves."""
 
 from collections import Counter
-from collections.abc import Iterator
 from itertools import chain
 
-from specfleet.batch.book import Book
-from specfleet.batch.lines import Line
-from specfleet.batch.output import Output
-from specfleet.batch.records import Record
+from specfleet.batch.input_table import InputTable
+from specfleet.batch.lines import InputLine
+from specfleet.batch.output import OutputFile
+from specfleet.batch.records import OutputRecord
 from specfleet_common.errors import FatalError, RequestError
 
 
-class Earlier:
-    """Changes nothing until `settle`. An answer serves if its request and model are this run's."""
+class ResumePoint:
+    """Where a run goes on: after the output's first lines that are right as they stand.
 
-    def __init__(self, book: Book, output: Output, model: str | None, *, drop_stale: bool) -> None:
+    An earlier answer serves if its request and model are this run's. No file changes until `apply`.
+    """
+
+    def __init__(
+        self, table: InputTable, output: OutputFile, model: str | None, *, drop_stale: bool
+    ) -> None:
         self.model = model  # if the fleet has not said yet, that of the earlier answers
         self.num_in_place = self.num_failed = 0  # of the lines that are right as they stand
-        self._book, self._output = book, output
+        self._table = table
+        self._output = output
         self._end = 0
-        lines, is_in_step = book.lines(), True
-        for end, record in chain(output.records(), ((None, one) for one in output.shelf)):
+        lines = table.lines()
+        is_in_step = True
+        for end, record in chain(output.records(), ((None, one) for one in output.pending)):
             if not record.error and (why := self._why_stale(record)):
                 if not drop_stale:
                     raise FatalError(
@@ -28,8 +34,9 @@ class Earlier:
                         "output, or pass --drop-stale to keep only the answers that still apply"
                     )
                 is_in_step = False
-            if is_in_step and end and _stands(record, next(lines, None)):
-                self._end, self.num_in_place = end, self.num_in_place + 1
+            if is_in_step and end and _is_in_place(record, next(lines, None)):
+                self._end = end
+                self.num_in_place += 1
                 self.num_failed += bool(record.error)
             else:
                 is_in_step = False
@@ -41,28 +48,24 @@ class Earlier:
                     "another output, or pass --drop-stale to keep only one"
                 )
 
-    def settle(self) -> None:
-        """Copies the answers that are out of place to the shelf, to be written again in turn."""
-        shelf = self._output.shelf
-        for digest in [record.digest for record in shelf if self._why_stale(record)]:
-            shelf.remove(digest)
-        shelf.put(self._displaced())
+    def apply(self) -> None:
+        """Makes the answers that are out of place pending, to be written again in their turn."""
+        pending = self._output.pending
+        for digest in [record.digest for record in pending if self._why_stale(record)]:
+            pending.remove(digest)
+        displaced = (record for _, record in self._output.records(self._end))
+        pending.put(one for one in displaced if not one.error and not self._why_stale(one))
         self._output.keep_until(self._end)
 
-    def _displaced(self) -> Iterator[Record]:
-        for _, record in self._output.records(self._end):
-            if not record.error and not self._why_stale(record):
-                yield record
-
-    def _why_stale(self, answer: Record) -> str | None:
-        if answer.digest not in self._book:
+    def _why_stale(self, answer: OutputRecord) -> str | None:
+        if answer.digest not in self._table:
             return "to other requests (another input, a changed line or other flags)"
         self.model = self.model or answer.model
         return None if answer.model == self.model else f"of {answer.model}, not {self.model}"
 
 
-def _stands(record: Record, line: Line | None) -> bool:
-    """An error from the fleet never does, since the fleet may have changed."""
+def _is_in_place(record: OutputRecord, line: InputLine | None) -> bool:
+    """Whether a record answers this line. An error from the fleet does not: it may not recur."""
     if line is None or record.digest != line.digest:
         return False
     if not record.error:

@@ -1,18 +1,19 @@
 """Starts, or connects to, every contender of a plan."""
 
 import socket
-from collections.abc import AsyncIterator, Coroutine
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import Coroutine
+from contextlib import AsyncExitStack
 from typing import Any
 
 from redis.exceptions import ResponseError
 
-from specfleet.bench.contender import Contender
-from specfleet.bench.fleet import FleetContender
+from specfleet.bench.contenders import transformers
+from specfleet.bench.contenders.base import Contender
+from specfleet.bench.contenders.fleet import FleetContender
+from specfleet.bench.contenders.peer import local_port, open_peer
 from specfleet.bench.machine import listener_of, resident_bytes
-from specfleet.bench.peer import local_port, open_peer
-from specfleet.bench.plan import FleetMode, Plan
-from specfleet.bench.stock import Stock, start_stock
+from specfleet.bench.plan import FleetMode, RunPlan
+from specfleet.bench.record import Record
 from specfleet.client.session import Session
 from specfleet.local.launcher import LocalFleet, local_fleet
 from specfleet.local.private_redis import find_server
@@ -21,7 +22,7 @@ from specfleet_common.protocol.member import Member, is_ready
 from specfleet_common.redis.connection import connect
 from specfleet_common.redis.registry import Registry
 from specfleet_common.redis.streams import Streams
-from specfleet_common.settings import Settings
+from specfleet_common.settings import Settings, WorkerSettings
 
 _PATIENCE_S = 10
 _MEMBER_FIELDS = {
@@ -30,30 +31,39 @@ _MEMBER_FIELDS = {
 }
 
 
-class Lineup:
-    def __init__(self, settings: Settings, plan: Plan, stack: AsyncExitStack) -> None:
-        self._settings, self._plan, self._stack = settings, plan, stack
-        self.contenders: dict[str, Contender] = {}
-        self.settings_of: dict[str, dict[str, Any]] = {}
-        self.notes: list[str] = []
+class Contenders:
+    """A run's contenders. It writes their settings and memory into the run's record.
+
+    `stack` closes whatever it opens.
+    """
+
+    def __init__(
+        self, settings: Settings, plan: RunPlan, record: Record, stack: AsyncExitStack
+    ) -> None:
+        self.by_name: dict[str, Contender] = {}
+        self._settings = settings
+        self._plan = plan
+        self._record = record
+        self._stack = stack
         self._pids: dict[str, int | None] = {}
         self._local_fleets: list[LocalFleet] = []
         self._members: list[tuple[Registry, list[Member]]] = []
 
     async def start(self) -> None:
+        _check_redis(self._settings.redis_url, self._plan)
         # Peers first: a wrong URL shows at once, and not after the models have loaded.
         for name, spec in self._plan.peers.items():
             peer = await self._stack.enter_async_context(open_peer(name, spec))
-            self._enter(name, peer, peer.settings)
+            self._add(name, peer, peer.settings)
             self._pids[name] = listener_of(local_port(spec.url))
         fleets: dict[tuple[bool, bool], tuple[Session, dict[str, Any]]] = {}
         for name, mode in self._plan.fleet_modes.items():
             if (variant := (mode.drafter, mode.lookup)) not in fleets:
                 fleets[variant] = await self._open_fleet(mode, "" if all(variant) else f" ({name})")
             session, described = fleets[variant]
-            self._enter(name, FleetContender(session, mode.fields), described)
-        if self._plan.stock_modes:
-            await self._open_stock()
+            self._add(name, FleetContender(session, mode.fields), described)
+        if self._plan.transformers_modes:
+            await self._open_transformers()
 
     async def watch(self, work: Coroutine[Any, Any, None]) -> None:
         """Does `work`, unless a private fleet breaks down."""
@@ -61,22 +71,26 @@ class Lineup:
             work = fleet.watch(work)
         await work
 
-    def resident_bytes(self) -> dict[str, int]:
-        return {name: resident_bytes(pid) for name, pid in self._pids.items() if pid}
+    def note_peak_memory(self) -> None:
+        peaks = self._record.peak_memory_bytes
+        for name, pid in self._pids.items():
+            if pid:
+                peaks[name] = max(resident_bytes(pid), peaks.get(name, 0))
 
-    async def departed(self) -> list[Member]:
-        """Members that have left. A fleet goes on without its drafter, only slower."""
-        gone = []
+    async def note_departures(self) -> None:
+        """Notes the members that have left. A fleet goes on without its drafter, only slower."""
         for registry, members in self._members:
             present = {member.name for member in await registry.members()}
-            gone += [member for member in members if member.name not in present]
-        return gone
+            gone = [member.name for member in members if member.name not in present]
+            self._record.notes += [f"{name} left during the run" for name in gone]
 
-    def _enter(self, name: str, contender: Contender, described: dict[str, Any]) -> None:
-        self.contenders[name], self.settings_of[name] = contender, described
+    def _add(self, name: str, contender: Contender, described: dict[str, Any]) -> None:
+        self.by_name[name] = contender
+        self._record.contenders[name].settings = described
 
     async def _open_fleet(self, mode: FleetMode, suffix: str) -> tuple[Session, dict[str, Any]]:
-        settings, described = self._settings, {}
+        settings = self._settings
+        described = {}
         if not settings.redis_url:
             settings = await self._start_fleet(mode)
             described = settings.model_dump(
@@ -85,7 +99,9 @@ class Lineup:
         streams = await self._stack.enter_async_context(connect(settings))
         described["redis_version"] = await _redis_version(streams)
         if not described["redis_version"]:
-            self.notes.append("Redis would not give its version: it may be the slow fallback")
+            self._record.notes.append(
+                "Redis would not give its version: it may be the slow fallback"
+            )
         members = await Registry(streams).members()
         if not is_ready(members):
             raise FatalError(
@@ -97,7 +113,7 @@ class Lineup:
             {"model": member.model.name} | member.model_dump(mode="json", include=_MEMBER_FIELDS)
             for member in members
         ]
-        self.notes += [line for member in members for line in member.tuning.warnings(member.name)]
+        self._record.notes += [line for one in members for line in one.tuning.warnings(one.name)]
         local = [member for member in members if member.host == socket.gethostname()]
         for member in local:
             is_alone = sum(other.role == member.role for other in local) == 1
@@ -115,35 +131,31 @@ class Lineup:
         self._local_fleets.append(await self._stack.enter_async_context(starting))
         return self._local_fleets[-1].settings
 
-    async def _open_stock(self) -> None:
-        setup: dict[str, Any] = {"dtype": self._plan.stock_dtype}
+    async def _open_transformers(self) -> None:
+        modes = self._plan.transformers_modes
+        models: dict[str, WorkerSettings] = {"target": self._settings.target}
+        if "transformers-assisted" in modes:
+            models["draft"] = self._settings.draft
         served = {m.role: m.model.name for _, members in self._members for m in members}
-        for role, own in (("target", self._settings.target), ("draft", self._settings.draft)):
-            setup[role] = own.model_dump(mode="json")
-            if role in served and "model_name" not in own.model_fields_set:
-                setup[role]["model_name"] = served[role]
-        if "transformers-assisted" not in self._plan.stock_modes:
-            setup["draft"] = None
-        process, described = await self._stack.enter_async_context(start_stock(setup))
-        described |= {
-            role: setup[role]["model_name"] for role in ("target", "draft") if setup[role]
-        }
+        for role, name in served.items():
+            if role in models and "model_name" not in models[role].model_fields_set:
+                models[role] = models[role].model_copy(update={"model_name": name})
+        setup = transformers.Setup.model_validate(
+            {"dtype": self._plan.transformers_dtype, **models}
+        )
+        process, described = await self._stack.enter_async_context(transformers.start(setup))
+        described |= {role: model.model_name for role, model in models.items()}
         self._pids["transformers"] = process.pid
-        for name in self._plan.stock_modes:
-            self._enter(name, Stock(process, name), described)
+        for name in modes:
+            self._add(name, transformers.TransformersContender(process, name), described)
 
 
-@asynccontextmanager
-async def open_lineup(settings: Settings, plan: Plan) -> AsyncIterator[Lineup]:
+def _check_redis(redis_url: str | None, plan: RunPlan) -> None:
     for name, mode in plan.fleet_modes.items():
-        if settings.redis_url and not (mode.drafter and mode.lookup):
+        if redis_url and not (mode.drafter and mode.lookup):
             raise FatalError(f"the mode {name} starts a fleet of its own, so give no Redis URL")
-        if not (settings.redis_url or find_server()):
+        if not (redis_url or find_server()):
             raise FatalError("install redis-server: the embedded fallback would be timed instead")
-    async with AsyncExitStack() as stack:
-        lineup = Lineup(settings, plan, stack)
-        await lineup.start()
-        yield lineup
 
 
 async def _redis_version(streams: Streams) -> str | None:

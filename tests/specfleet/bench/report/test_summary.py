@@ -2,12 +2,10 @@
 
 import pytest
 
-from specfleet.bench.findings import cautions, problems
-from specfleet.bench.peer import share_tokens
-from specfleet.bench.plot import write_plot
-from specfleet.bench.record import Case, Entrant, PrefixTrial, Record, Sample, Turn
-from specfleet.bench.summary import summarise
-from specfleet.bench.tables import print_report
+from specfleet.bench.record import Case, ContenderInfo, PrefixTrial, Record, Sample, Turn
+from specfleet.bench.report.plot import write_plot
+from specfleet.bench.report.summary import summarise
+from specfleet.bench.report.tables import print_report
 
 KINDS = {"auto": "fleet", "plain": "fleet", "slow": "peer", "quick": "peer"}
 
@@ -27,7 +25,7 @@ def record(*turns, is_json=False, same_for="all", **fields):
         workload="w",
         baseline="plain",
         is_complete=True,
-        contenders={name: Entrant(kind=kind) for name, kind in KINDS.items()},
+        contenders={name: ContenderInfo(kind=kind) for name, kind in KINDS.items()},
         cases=[Case(label="only", is_json=is_json, same_for=same_for)],
         turns=turns,
         **fields,
@@ -129,7 +127,7 @@ def test_agreement_and_whose_difference_fails_a_run(name, answer, case, compared
     summary = summarise(run)
     (row,) = [row for row in summary.rows if row.contender == name]
     assert (row.compared, row.differing) == (compared, ["only"] * num_differing)
-    assert len(problems(run, summary)) == (num_differing if name == "auto" else 0)
+    assert len(summary.problems) == (num_differing if name == "auto" else 0)
 
 
 @pytest.mark.parametrize(("dtype", "fails"), [("float32", True), ("bfloat16", False)])
@@ -138,27 +136,14 @@ def test_only_in_16_bits_may_the_fleets_modes_differ(dtype, fails):
     run = record(turn("plain", plain), turn("auto", auto))
     members = [{"role": "target", "dtype": dtype}, {"role": "draft", "dtype": "float16"}]
     run.contenders["plain"].settings["members"] = members
-    found = problems(run, summarise(run)), cautions(run, summarise(run))
-    assert [sum("auto differs" in line for line in own) for own in found] == [fails, not fails]
+    found = summarise(run).problems, summarise(run).cautions
+    assert [sum("auto differs" in line for line in lines) for lines in found] == [fails, not fails]
 
 
 def test_a_peer_that_had_an_easier_prompt_is_pointed_out():
     easier = sample((1, 1), prompt_tokens=20, stats={"cached_tokens": 8})
     run = record(turn("plain", sample((1, 1), prompt_tokens=30)), turn("slow", easier))
-    assert cautions(run, summarise(run)) == [
+    assert summarise(run).cautions == [
         "slow found part of 1 prompts in a cache",
         "slow read 1 prompts of another length than plain",
     ]
-
-
-@pytest.mark.parametrize(
-    ("lengths", "num_tokens", "counts"),
-    [
-        ([12, 1, 3, 0], 4, [1, 1, 1, 1]),
-        ([12, 1, 3, 0], 3, [1, 1, 1, 0]),
-        ([20, 10, 10, 0], 12, [5, 3, 3, 1]),
-        ([0], 5, [5]),
-    ],
-)
-def test_a_peers_tokens_are_shared_among_its_chunks(lengths, num_tokens, counts):
-    assert share_tokens(lengths, num_tokens) == counts

@@ -9,16 +9,29 @@ from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
 from typing import Any
 
-from specfleet.bench.contender import AnswerError
+from pydantic import BaseModel
+
+from specfleet.bench.contenders.base import AnswerError
 from specfleet.bench.record import Sample
 from specfleet.bench.workload import Body
 from specfleet_common.errors import FatalError
+from specfleet_common.settings import DraftSettings, TargetSettings
 
 _MAX_LINE_BYTES = 2**26
 
 
+class Setup(BaseModel):
+    """The models that the process loads. It is the first line that the process is sent."""
+
+    dtype: str
+    target: TargetSettings
+    draft: DraftSettings | None = None
+
+
 @dataclass(frozen=True)
-class Stock:
+class TransformersContender:
+    """One of transformers' modes, asked through the shared process."""
+
     process: Process
     mode: str
 
@@ -27,10 +40,10 @@ class Stock:
 
 
 @asynccontextmanager
-async def start_stock(setup: dict[str, Any]) -> AsyncIterator[tuple[Process, dict[str, Any]]]:
-    """The process with its models loaded, and what it says of itself."""
+async def start(setup: Setup) -> AsyncIterator[tuple[Process, dict[str, Any]]]:
+    """Yields the process with its models loaded, and what it says of itself."""
     process = await asyncio.create_subprocess_exec(
-        *(sys.executable, "-P", "-m", "specfleet.bench.stock_process"),
+        *(sys.executable, "-P", "-m", "specfleet.bench.contenders.transformers_process"),
         stdin=PIPE,
         stdout=PIPE,
         limit=_MAX_LINE_BYTES,
@@ -38,7 +51,7 @@ async def start_stock(setup: dict[str, Any]) -> AsyncIterator[tuple[Process, dic
     )
     try:
         try:
-            description = await _ask(process, setup)
+            description = await _ask(process, setup.model_dump(mode="json"))
         except AnswerError as error:
             raise FatalError(f"cannot start transformers: {error}") from None
         yield process, description

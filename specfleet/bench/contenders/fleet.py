@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from specfleet.bench.contender import AnswerError
+from specfleet.bench.contenders.base import AnswerError
 from specfleet.bench.record import Sample
 from specfleet.bench.workload import Body
 from specfleet.client.session import Session
@@ -14,13 +14,16 @@ from specfleet_common.protocol.events import DoneEvent, ErrorEvent, TokensEvent
 
 @dataclass(frozen=True)
 class FleetContender:
+    """One of the fleet's modes: a session, and the fields that it adds to every request."""
+
     session: Session
     fields: Mapping[str, str]
 
     async def answer(self, body: Body) -> Sample:
         # With a salt of its own, a request finds nothing in the prefix cache.
         request = {"cache_salt": secrets.token_hex(8), **body, **self.fields}
-        sample, sent_at = Sample(), time.perf_counter()
+        sample = Sample()
+        sent_at = time.perf_counter()
         with await self.session.send(request) as call:
             async for event in call:
                 sample.seconds = time.perf_counter() - sent_at
@@ -30,5 +33,6 @@ class FleetContender:
             raise AnswerError(f"{event.message} ({event.code})")
         assert isinstance(event, DoneEvent)
         sample.text, sample.token_ids = event.text, event.token_ids
-        sample.prompt_tokens, sample.stats = event.usage["prompt_tokens"], event.stats
+        sample.prompt_tokens = event.usage["prompt_tokens"]
+        sample.stats = event.stats
         return sample

@@ -1,4 +1,4 @@
-"""Reads the files that users name, however their editor saved them."""
+"""The files that users name: read however their editor saved them, and failing in one line."""
 
 import io
 import json
@@ -24,13 +24,13 @@ _SLIPS = {
 
 
 def read_text(file: Path | None) -> str:
-    """None is standard input."""
+    """Reads a whole file, or standard input for None."""
     with _open(file, errors="strict", newline="") as text:
         return text.read()
 
 
 def read_json_lines(file: Path | None) -> Iterator[tuple[int, Any]]:
-    """Each value with its line number, or a ValueError in place of one that cannot be read.
+    """Yields each value with its line number, or a ValueError for one that cannot be read.
 
     An array, or objects spread over several lines, is read whole, and its items are numbered.
     """
@@ -57,9 +57,10 @@ def parse_json(text: str, name: object) -> Any:
 
 
 def read_response_format(file: Path) -> dict[str, Any]:
-    """The file holds a schema, or one in either of the wrappers that OpenAI's API puts round it.
+    """Reads a schema file as a request's `response_format`.
 
-    Read as a schema, a wrapper would be only unknown keywords, and would allow anything.
+    The schema may be bare, or in either of the wrappers that OpenAI's API puts round it. Read as a
+    schema, a wrapper would be only unknown keywords, and would allow anything.
     """
     value = parse_json(read_text(file), file)
     if isinstance(value, dict) and value.get("type") == "json_schema":
@@ -67,6 +68,15 @@ def read_response_format(file: Path) -> dict[str, Any]:
     if isinstance(value, dict) and {"schema"} <= value.keys() <= _WRAPPER:
         return {"type": "json_schema", "json_schema": value}
     return {"type": "json_schema", "json_schema": {"schema": value}}
+
+
+@contextmanager
+def fatal_on_os_error(failure: str) -> Iterator[None]:
+    """Turns an OSError into one line: `failure`, and then the system's reason."""
+    try:
+        yield
+    except OSError as error:
+        raise FatalError(f"{failure}: {error.strerror or first_line(error)}") from None
 
 
 @contextmanager
@@ -95,8 +105,10 @@ def _read_line(line: str) -> Any:
 
 
 def _read_document(text: str, name: str) -> list[Any] | None:
-    """None if it is JSON Lines after all, which a bad line happens to open."""
-    values, at, decoder = [], 0, json.JSONDecoder()
+    """Reads an array or a run of objects. None if it is JSON Lines that a bad line opens."""
+    decoder = json.JSONDecoder()
+    values = []
+    at = 0
     try:
         while (at := _BLANKS.match(text, at).end()) < len(text):  # type: ignore[union-attr]
             value, at = decoder.raw_decode(text, at)
@@ -121,7 +133,7 @@ def is_json(text: str | bytes) -> bool:
 
 
 def _hint(error: Exception) -> str:
-    """The parser says what it expected; this says what people tend to write there."""
+    """Names the usual slip at the place where the parser stopped, if there is one."""
     if isinstance(error, json.JSONDecodeError):
         before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
         for pattern, hint in _SLIPS.items():

@@ -9,18 +9,19 @@ import torch
 from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
+from specfleet.bench.contenders.transformers import Setup
 from specfleet.bench.record import Sample
 from specfleet_common.errors import first_line
 from specfleet_common.model.card import explain_failure, load_card
 from specfleet_common.protocol.request import validate_request
-from specfleet_common.settings import DraftSettings, TargetSettings, WorkerSettings
+from specfleet_common.settings import WorkerSettings
 from specfleet_orchestrator.prompt.encoder import PromptEncoder
 
 _LOOKUP_TOKENS = 10  # what transformers' documentation suggests
 
 
 class _Stopwatch:
-    """A streamer. It is handed the prompt, and then each pass's tokens."""
+    """A streamer that times what it is handed: the prompt, and then each pass's tokens."""
 
     def __init__(self) -> None:
         self._started_at = time.perf_counter()
@@ -37,20 +38,22 @@ class _Stopwatch:
 
 
 class _Models:
-    def __init__(self, setup: dict[str, Any]) -> None:
-        target = TargetSettings(**setup["target"])
+    """The target and its assistant, as transformers loads them."""
+
+    def __init__(self, setup: Setup) -> None:
+        target = setup.target
         if target.threads:
             torch.set_num_threads(target.threads)
         # As in our workers: cuDNN's attention would stall to plan for every new number of keys.
         torch.backends.cuda.enable_cudnn_sdp(False)
         best = "cuda" if torch.cuda.is_available() else "cpu"
         self._device = best if target.device == "auto" else target.device
-        self._dtype: str = setup["dtype"]
+        self._dtype = setup.dtype
         self._card = load_card(target)
-        # Our own encoder, so that both sides read the same tokens.
+        # Our own encoder, so that both sides get the same prompt tokens.
         self._encoder = PromptEncoder(self._card, target.chat_template)
         self._target = self._load(target)
-        drafter = self._load(DraftSettings(**setup["draft"])) if setup["draft"] else None
+        drafter = self._load(setup.draft) if setup.draft else None
         if drafter and drafter.config.vocab_size != (size := self._target.config.vocab_size):
             # transformers would take other padding, as Qwen2.5's sizes have, for another tokenizer.
             drafter.resize_token_embeddings(size, mean_resizing=False)
@@ -65,7 +68,8 @@ class _Models:
         return {"device": self._device, "dtype": dtype, "threads": torch.get_num_threads()}
 
     def generate(self, mode: str, body: dict[str, Any]) -> Sample:
-        stopwatch, request = _Stopwatch(), validate_request(body)
+        stopwatch = _Stopwatch()
+        request = validate_request(body)
         prompt = self._encoder.encode(request)
         inputs = torch.tensor([prompt], device=self._device)
         output = self._target.generate(
@@ -105,7 +109,7 @@ def main() -> None:
     for line in sys.stdin:
         try:
             if models is None:
-                models = _Models(json.loads(line))
+                models = _Models(Setup.model_validate_json(line))
                 reply = models.describe()
             else:
                 reply = models.generate(**json.loads(line)).model_dump()

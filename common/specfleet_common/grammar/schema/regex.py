@@ -45,7 +45,7 @@ MAX_PATTERNS = 16  # on one string, look-aheads included
 
 
 def rewrite(pattern: str, path: str, keyword: str = "pattern") -> list[str]:
-    """Patterns that a string must all match. Each look-ahead at the start becomes one of them."""
+    """Returns patterns that a string must all match. Each leading look-ahead becomes one."""
     if len(pattern) > MAX_PATTERN_LENGTH or len(re.findall(r"\(\?[=!]", pattern)) >= MAX_PATTERNS:
         why = f"has over {MAX_PATTERN_LENGTH:,} characters or {MAX_PATTERNS - 1} look-aheads"
         raise refusal(path, keyword, why, "too_large")
@@ -64,11 +64,12 @@ def rewrite(pattern: str, path: str, keyword: str = "pattern") -> list[str]:
 
 
 def matches(pattern: str, text: str) -> bool:
-    """Asks llguidance, which takes linear time where `re` could backtrack without end."""
+    """Whether the text matches. llguidance takes linear time, where `re` could backtrack."""
     return not _check(pattern, text)
 
 
 def other_than(word: str, path: str) -> str:
+    """Returns a pattern for every string but `word`."""
     if len(word) > _MAX_WORD:
         why = f"excludes a string of over {_MAX_WORD} characters"
         raise refusal(path, "not", why, "too_large")
@@ -88,7 +89,7 @@ def _check(pattern: str, text: str | None = None) -> str:
 
 
 def problem(schema: Mapping[str, object]) -> str:
-    """Why llguidance refuses a schema, or nothing."""
+    """Returns why llguidance refuses a schema, or an empty string."""
     return LLMatcher.validate_grammar(json.dumps({"grammars": [{"json_schema": schema}]}))
 
 
@@ -101,7 +102,7 @@ def _split(tokens: list[str]) -> list[str]:
                 raise ValueError("has an unclosed group")
             inner = tokens[2 + (tokens[2] == "^") : end]
             if tokens[1] == "(?!":
-                patterns.append(_not_ahead(inner))
+                patterns.append(_negative_look_ahead(inner))
             else:
                 patterns.append("|".join(f"^{_text(option)}" for option in _options(inner)))
             tokens = ["^", *tokens[end + 1 :]]
@@ -109,8 +110,9 @@ def _split(tokens: list[str]) -> list[str]:
 
 
 def _outermost(tokens: list[str]) -> dict[int, str]:
-    """The tokens outside all groups, with those groups' own brackets."""
-    found, depth = {}, 0
+    """Finds the tokens outside all groups, with those groups' own brackets."""
+    found = {}
+    depth = 0
     for index, token in enumerate(tokens):
         depth -= token == ")"
         if depth == 0:
@@ -124,8 +126,8 @@ def _options(tokens: list[str]) -> list[list[str]]:
     return [tokens[a + 1 : b] for a, b in zip([-1, *bars], [*bars, len(tokens)], strict=True)]
 
 
-def _not_ahead(tokens: list[str]) -> str:
-    """The engine has no complement, so only the forms that people write are turned around."""
+def _negative_look_ahead(tokens: list[str]) -> str:
+    """Rewrites the forms that people use. The engine has no complement for the others."""
 
     def atoms(part: list[str]) -> list[str]:
         if not 0 < len(part) <= _MAX_WORD or any(t[0] in "()|*+?{^$" for t in part):
@@ -151,7 +153,8 @@ def _not_ahead(tokens: list[str]) -> str:
 
 
 def _not_starting(atoms: list[str]) -> list[str]:
-    options, start = [], "^"
+    options = []
+    start = "^"
     for atom in atoms:
         options += [f"{start}$", start + _besides(atom)]
         start += _writable(atom)
@@ -172,7 +175,7 @@ def _text(tokens: list[str]) -> str:
 
 
 def _token(token: str, wide: bool = False) -> str:
-    """`wide` is for use under a negation: it matches what any validator would."""
+    """Rewrites one token. `wide` is for under a negation: it matches what any validator would."""
     if token in ("(?=", "(?!", "(?<=", "(?<!"):
         raise ValueError("has a look-around, which is supported only right after a leading ^")
     if token in (r"\b", r"\B"):

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 import httpx
 from pydantic import BaseModel, ValidationError
 
-from specfleet.bench.contender import AnswerError
+from specfleet.bench.contenders.base import AnswerError
 from specfleet.bench.plan import FLEET_FIELDS, PeerSpec
 from specfleet.bench.record import Sample
 from specfleet.bench.workload import Body
@@ -22,35 +22,45 @@ _SHOWN = 300  # characters of a server's complaint
 
 
 class _Delta(BaseModel):
+    """The new text of a chat chunk, under any of the names that servers use."""
+
     content: str | None = None
     reasoning_content: str | None = None
     reasoning: str | None = None
 
 
 class _Choice(BaseModel):
+    """A chunk's part for one choice."""
+
     text: str | None = None
     delta: _Delta = _Delta()
     finish_reason: str | None = None
 
 
 class _PromptDetails(BaseModel):
+    """How much of the prompt the server had cached."""
+
     cached_tokens: int | None = None
 
 
 class _Usage(BaseModel):
+    """The token counts of a whole answer."""
+
     prompt_tokens: int
     completion_tokens: int
     prompt_tokens_details: _PromptDetails | None = None
 
 
 class _Timings(BaseModel):
-    """llama.cpp's own addition."""
+    """The draft counts that llama.cpp adds."""
 
     draft_n: int = 0
     draft_n_accepted: int = 0
 
 
 class _Chunk(BaseModel):
+    """One event of a streamed answer, as far as the benchmark reads it."""
+
     choices: list[_Choice] | None = None
     usage: _Usage | None = None
     timings: _Timings | None = None
@@ -58,9 +68,12 @@ class _Chunk(BaseModel):
     error: Any = None
 
 
-class Peer:
+class PeerContender:
+    """Another server, asked through OpenAI's streaming API."""
+
     def __init__(self, spec: PeerSpec, client: httpx.AsyncClient) -> None:
-        self._spec, self._client = spec, client
+        self._spec = spec
+        self._client = client
         self.settings: dict[str, Any] = {"url": without_secrets(spec.url), "body": spec.body}
 
     async def find_model(self) -> None:
@@ -92,13 +105,14 @@ class Peer:
         return _to_sample(chunks)
 
     async def _stream(self, url: str, request: Body) -> list[tuple[float, str]]:
-        """Parsing waits until the end, so that it takes no time from the server."""
+        """Returns the data lines with their times. Parsing them now would slow the server."""
         sent_at = time.perf_counter()
         async with self._client.stream("POST", url, json=request) as response:
             if not response.is_success:
                 await response.aread()
                 raise AnswerError(f"HTTP {response.status_code}: {response.text[:_SHOWN]}")
-            lines, rest = [], ""
+            lines = []
+            rest = ""
             # Not `aiter_lines`, which also ends a line at a U+2028 in the answer.
             async for text in response.aiter_text():
                 *whole, rest = (rest + text).split("\n")
@@ -108,7 +122,7 @@ class Peer:
 
 
 @asynccontextmanager
-async def open_peer(name: str, spec: PeerSpec) -> AsyncIterator[Peer]:
+async def open_peer(name: str, spec: PeerSpec) -> AsyncIterator[PeerContender]:
     async with httpx.AsyncClient(
         headers={"Authorization": f"Bearer {spec.api_key}"} if spec.api_key else {},
         timeout=httpx.Timeout(None, connect=_CONNECT_S),
@@ -116,7 +130,7 @@ async def open_peer(name: str, spec: PeerSpec) -> AsyncIterator[Peer]:
         limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
         trust_env=local_port(spec.url) is None,  # a proxy would be timed too
     ) as client:
-        peer = Peer(spec, client)
+        peer = PeerContender(spec, client)
         try:
             await peer.find_model()
         except (httpx.HTTPError, AnswerError) as error:
@@ -135,11 +149,12 @@ def local_port(url: str) -> int | None:
 
 
 def share_tokens(lengths: list[int], num_tokens: int) -> list[int]:
-    """How many tokens chunks of these lengths held: one each, and the rest by length."""
+    """Estimates the tokens in chunks of these lengths: one each, and the rest by length."""
     if num_tokens <= len(lengths):
         return [1] * num_tokens + [0] * (len(lengths) - num_tokens)
     weights = lengths if any(lengths) else [1] * len(lengths)
-    num_spare, total = num_tokens - len(lengths), sum(weights)
+    num_spare = num_tokens - len(lengths)
+    total = sum(weights)
     marks = [round(num_spare * mark / total) for mark in accumulate(weights, initial=0)]
     return [1 + end - start for start, end in pairwise(marks)]
 
@@ -155,7 +170,9 @@ def _read_chunk(line: str) -> _Chunk:
 
 
 def _to_sample(chunks: list[tuple[float, _Chunk]]) -> Sample:
-    sample, lengths, times, finish_reason = Sample(), [], [], None
+    sample = Sample()
+    lengths, times = [], []  # of the chunks that hold tokens
+    finish_reason = None
     for at, chunk in chunks:
         for choice in (chunk.choices or [])[:1]:
             text = choice.text or choice.delta.content or ""
@@ -174,7 +191,8 @@ def _to_sample(chunks: list[tuple[float, _Chunk]]) -> Sample:
         del lengths[-1], times[-1]
     counts = share_tokens(lengths, usage.completion_tokens)
     sample.arrivals = [(at, count) for at, count in zip(times, counts, strict=True) if count]
-    sample.seconds, sample.prompt_tokens = chunks[-1][0], usage.prompt_tokens
+    sample.seconds = chunks[-1][0]
+    sample.prompt_tokens = usage.prompt_tokens
     if details := usage.prompt_tokens_details:
         sample.stats["cached_tokens"] = details.cached_tokens or 0
     if timings := chunks[-1][1].timings:

@@ -1,0 +1,1 @@
+"""Turns a run's record into figures, tables, JSON and a plot."""
