@@ -365,7 +365,9 @@ def test_random_schemas_are_served_with_valid_output_or_refused_by_keyword():
             num_values.append(check_walks(schema, matcher, 6))
 
     sweep()
-    # About two in five are unsatisfiable or unsupported, and are refused by the keyword at fault.
+    # About a third are unsatisfiable or unsupported, and are refused by the keyword at fault.
     assert len(num_values) >= 50
-    assert [why for why in refused if not re.match(r"response_format: '\S+' at #", why)] == []
+    # llguidance itself refuses a few that recur through the additionalProperties of named keys.
+    known = r"response_format: ('\S+' at #|circular references with sibling keys)"
+    assert [why for why in refused if not re.match(known, why)] == []
     assert sum(num_values) >= 5 * len(num_values)  # a few walks do not end in time
