@@ -31,7 +31,8 @@ def as_csv(spans: Iterable[SpanRecord], stream: TextIO) -> None:
 
 
 def as_prometheus(spans: Iterable[SpanRecord], stream: TextIO) -> None:
-    registry, labels = CollectorRegistry(), ["service", "span"]
+    registry = CollectorRegistry()
+    labels = ["service", "span"]
     seconds = Histogram(
         "specfleet_span_seconds", "Time of a span.", labels, registry=registry, buckets=SECONDS
     )

@@ -88,7 +88,8 @@ def _scan(text: str, json_schema: Callable[[Any], dict[str, Any]]) -> Iterator[t
 
     at = 0
     while match := _TOKEN.match(text, at):
-        token, at = match[0], match.end()
+        token = match[0]
+        at = match.end()
         if token in ("%json", "%regex", "%llguidance"):
             start = re.compile(r"\s*").match(text, at)
             try:
