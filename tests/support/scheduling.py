@@ -46,7 +46,6 @@ class Harness:
             self.table, self.engine, role("w", self.engine), cost_model, engine.max_rows
         )
         self.scheduler = Scheduler(self.table, runner, prefill_chunk)
-        self.scheduler._sessions = self.table.requests  # for engine/test_transfer.py
 
     def receive(self, *jobs):
         """Hands over the jobs and waits for their grammars, so that all share the next pass."""

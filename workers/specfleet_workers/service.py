@@ -59,7 +59,7 @@ def load_worker(role: WorkerRole, settings: Settings, members: list[Member]) -> 
     only_drafters = all(member.role == "draft" for member in members)
     if role == "draft" and only_drafters and "model_name" in settings.target.model_fields_set:
         check_drafter(card.identity, load_card(settings.target).identity)
-    engine = load_engine(card, role_settings, drafter=role == "draft")
+    engine = load_engine(card, role_settings)
     try:
         return Worker(role, settings, card, engine)
     except BaseException:
@@ -78,7 +78,8 @@ class Worker:
         self._settings = settings
         self._card = card
         self._engine = engine
-        self._placement, self._gpu = engine.placement, engine.gpu_name
+        self._placement = engine.placement
+        self._gpu = engine.gpu_name
         self._cost_model = probe_costs(engine)
         warm_up(engine.vocab_size, engine.device)
         self._prefill_chunk: int = getattr(settings, role).prefill_chunk
@@ -173,8 +174,7 @@ class Worker:
         since: dict[str, float] = {}  # when each owner of our requests was first missed
         while True:
             await asyncio.sleep(HEARTBEAT_S)
-            if self._engine.followers:
-                self._engine.followers.check()
+            self._engine.check_ranks()
             owners = self._table.owners
             members = await with_retries(registry.members)
             if self._role == "draft":
@@ -185,7 +185,7 @@ class Worker:
             self._table.tidy({owner for owner in since if now - since[owner] > _OWNER_GRACE_S})
 
     def _is_stuck(self) -> bool:
-        if self._engine.followers and self._engine.followers.have_failed:
+        if self._engine.has_lost_a_rank:
             return True
         longest_s = self._cost_model.costs(self._prefill_chunk + len(self._table.requests))
         patience_s = _STUCK_TTLS * self._settings.member_ttl_s + _STUCK_PASSES * longest_s

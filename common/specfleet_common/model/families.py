@@ -27,7 +27,6 @@ FAMILIES = {
     "qwen3": Family("by layer_types", is_llama_shaped=True),
     "qwen3_moe": Family("all"),
 }
-SUPPORTED = tuple(FAMILIES)
 
 
 @dataclass(frozen=True)
@@ -49,10 +48,10 @@ def can_fuse(config: Any) -> bool:
 
 
 def check_supported(config: Any) -> None:
-    if config.model_type not in SUPPORTED:
+    if config.model_type not in FAMILIES:
         raise ValueError(
             f"the architecture {config.model_type!r} is not supported; "
-            f"these are: {', '.join(SUPPORTED)}"
+            f"these are: {', '.join(FAMILIES)}"
         )
     if getattr(config, "quantization_config", None):
         raise ValueError("quantised checkpoints are not supported")

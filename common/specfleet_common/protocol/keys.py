@@ -32,35 +32,17 @@ class EntryKey:
         return f"batch:{self.id}" if self.lane is Lane.BULK else self.id
 
 
-@dataclass(frozen=True)
 class Keys:
     """The names of one namespace's keys."""
 
-    namespace: str
-
-    @property
-    def requests(self) -> str:
-        return f"{self.namespace}:requests"
-
-    @property
-    def batch(self) -> str:
-        return f"{self.namespace}:requests:batch"
-
-    @property
-    def cancel(self) -> str:
-        return f"{self.namespace}:cancel"
-
-    @property
-    def fleet(self) -> str:
-        return f"{self.namespace}:fleet"
-
-    @property
-    def members(self) -> str:
-        return f"{self.namespace}:members"
-
-    @property
-    def claims(self) -> str:
-        return f"{self.namespace}:claims"
+    def __init__(self, namespace: str) -> None:
+        self.namespace = namespace
+        self.requests = f"{namespace}:requests"
+        self.batch = f"{namespace}:requests:batch"
+        self.cancel = f"{namespace}:cancel"
+        self.fleet = f"{namespace}:fleet"
+        self.members = f"{namespace}:members"
+        self.claims = f"{namespace}:claims"
 
     def lane(self, lane: Lane) -> str:
         return self.batch if lane is Lane.BULK else self.requests

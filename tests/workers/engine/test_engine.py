@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specfleet_common.drafting.tree import ROOT, TokenTree
-from specfleet_common.model.families import SUPPORTED
+from specfleet_common.model.families import FAMILIES
 from specfleet_workers.engine.backends.native.decoder import NativeDecoder
 from specfleet_workers.engine.batch import Chunk
 from specfleet_workers.engine.cache.pages import PAGE_SIZE, runs_of
@@ -21,7 +21,7 @@ PROMPTS = st.sampled_from([1, 7, 8, 9, 30]).flatmap(
     lambda length: st.lists(TOKENS, min_size=length, max_size=length)
 )
 FUSED = ("llama", "mistral", "qwen2", "qwen3")
-CASES = [(family, StockModel) for family in SUPPORTED]
+CASES = [(family, StockModel) for family in FAMILIES]
 CASES += [(family, decoder) for family in FUSED for decoder in (FusedModel, NativeDecoder)]
 
 

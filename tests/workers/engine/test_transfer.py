@@ -74,11 +74,7 @@ def jobs(role):
 def about_to_run(folder, role, **options):
     compiler = GrammarCompiler(models.tokenizer_of(folder), 300, [models.EOS])
     harness = Harness(folder, role, compile_grammar=compiler.start, kernel="portable", **options)
-    for job in jobs(role):
-        harness.scheduler.receive(job)
-    for session in harness.scheduler._sessions.values():
-        if session.context.start:
-            session.context.start.result()
+    harness.receive(*jobs(role))
     harness.engine.cache.move([1], [0])
     return harness
 

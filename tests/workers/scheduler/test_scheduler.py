@@ -8,7 +8,7 @@ import pytest
 from specfleet_common.drafting.tree import TokenTree
 from specfleet_common.errors import FatalError
 from specfleet_common.grammar.compiler import GrammarCompiler
-from specfleet_common.model.families import SUPPORTED
+from specfleet_common.model.families import FAMILIES
 from specfleet_common.protocol.messages import (
     Ahead,
     Drafted,
@@ -29,7 +29,7 @@ from tests.support.scheduling import Harness, constrained, draft, header, specul
 KV_GB_PER_TOKEN = 512 / 1e9
 
 
-@pytest.mark.parametrize("family", SUPPORTED)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_whole_generation_equals_transformers(family, tmp_path):
     folder = models.save(models.random_model(family), tmp_path)
     prompt = list(range(20, 29))

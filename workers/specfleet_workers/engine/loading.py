@@ -35,7 +35,7 @@ _MAX_PARALLEL_ROWS = 512
 log = structlog.get_logger()
 
 
-def load_engine(card: ModelCard, settings: WorkerSettings, *, drafter: bool = False) -> Engine:
+def load_engine(card: ModelCard, settings: WorkerSettings) -> Engine:
     """Loads the model on its device, or devices. The class of `settings` tells the role."""
     num_ranks = settings.tensor_parallel if isinstance(settings, TargetSettings) else 1
     device = _use_device(settings.device, 0, num_ranks)

@@ -14,7 +14,7 @@ import torch
 
 from specfleet_common.errors import FatalError
 from specfleet_common.model.card import load_card
-from specfleet_common.model.families import SUPPORTED
+from specfleet_common.model.families import FAMILIES
 from specfleet_common.protocol.tuning import Tuning
 from specfleet_common.settings import TargetSettings
 from specfleet_workers.engine import loading
@@ -61,7 +61,7 @@ class Threads(Ranks):
 @pytest.mark.parametrize(
     ("family", "overrides", "size"),
     [
-        *((family, {}, 2) for family in SUPPORTED if family != "gpt2"),
+        *((family, {}, 2) for family in FAMILIES if family != "gpt2"),
         ("llama", LLAMA_WITH_BIASES | {"num_key_value_heads": 4, "vocab_size": 302}, 4),
         ("qwen2", {"vocab_size": 301}, 2),  # tied, and too odd to be split
     ],

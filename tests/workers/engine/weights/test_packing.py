@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from specfleet_common.model.families import SUPPORTED, can_fuse
+from specfleet_common.model.families import FAMILIES, can_fuse
 from specfleet_common.settings import TargetSettings
 from specfleet_workers.engine.backends.torch.kernels import PORTABLE
 from specfleet_workers.engine.models.fused import FusedModel
@@ -20,7 +20,7 @@ def packer_of(source):
     return Packer(source, [PORTABLE], torch.device("cpu"), torch.float32, {}, progress)
 
 
-@pytest.mark.parametrize("family", SUPPORTED)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_weight_is_released_and_only_tied_ones_keep_their_pages(
     family, tmp_path, monkeypatch
 ):

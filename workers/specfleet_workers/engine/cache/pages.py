@@ -60,10 +60,6 @@ class Pages:
         """The pages that `grow` can take: the free and the idle ones."""
         return len(self._taken) - len(self._users)
 
-    def num_held_only_by(self, tables: list[list[int]]) -> int:
-        users = Counter(page for table in tables for page in table)
-        return sum(count == self._users[page] for page, count in users.items())
-
     def grow(self, pages: list[int], num_tokens: int) -> bool:
         """Extends `pages` to hold `num_tokens`, or changes nothing and returns False."""
         wanted = pages_for(num_tokens)

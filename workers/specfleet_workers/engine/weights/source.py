@@ -20,7 +20,7 @@ class WeightSource(Protocol):
         """Frees a tensor that has been copied. Views of it must not be read again."""
 
     def fingerprint(self, device: torch.device, dtype: torch.dtype) -> str:
-        """Names the whole model's weights as they run there. It is the same on every rank."""
+        """Gives `Fingerprint.weights`, alike on every rank and in every release."""
 
 
 def matrix_sizes(source: WeightSource) -> dict[str, int]:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from specfleet_common.drafting.tree import ROOT
-from specfleet_common.model.families import SUPPORTED
+from specfleet_common.model.families import FAMILIES
 from specfleet_common.protocol.tuning import Tuning
 from specfleet_workers.draft import Drafter
 from specfleet_workers.engine.backends import cuda as tuned
@@ -25,7 +25,7 @@ def test_tiers_double_up_to_the_widest():
     assert [tiers.tier_widths(most) for most in (1, 5, 20)] == [[1], [1, 5], [1, 8, 16, 20]]
 
 
-@pytest.mark.parametrize("family", SUPPORTED)
+@pytest.mark.parametrize("family", FAMILIES)
 def test_a_replayed_tier_equals_transformers(device, family, tmp_path):
     folder = models.save(models.random_model(family), tmp_path)
     with graphs_on(device), patch.object(tuning, "tier_widths", return_value=[32]):
