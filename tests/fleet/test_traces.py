@@ -129,6 +129,7 @@ def ports_of(process):
     return [one.laddr.port for one in sockets if one.status == psutil.CONN_LISTEN]
 
 
+@pytest.mark.slow
 def test_a_collector_gets_one_tree_though_a_target_and_an_orchestrator_were_killed(
     real_redis, roomy, monkeypatch
 ):

@@ -48,6 +48,7 @@ def assert_one_line(finished, problem):
     assert re.search(problem, line), line
 
 
+@pytest.mark.slow
 def test_up_serves_smollm2_as_transformers_would_and_ctrl_c_leaves_nothing(tmp_path, monkeypatch):
     # A fixed budget and a patient deadline, so that the machine's load decides nothing.
     monkeypatch.setenv("SPECFLEET_TARGET_TREE_ROWS", "8")

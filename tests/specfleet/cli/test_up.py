@@ -43,6 +43,7 @@ def up(model, data_dir):
             process.kill()
 
 
+@pytest.mark.slow
 def test_a_stream_outlives_dead_children_and_a_restart_of_the_fleet(real_redis, roomy, tmp_path):
     def num_events():
         with suppress(redis.ConnectionError):

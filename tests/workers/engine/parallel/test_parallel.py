@@ -186,6 +186,7 @@ def remote_ports(process):
 
 
 @pytest.mark.parametrize("victim", ["follower", "leader"])
+@pytest.mark.slow
 def test_the_worker_leaves_as_a_whole_and_its_stream_goes_on(real_redis, roomy, victim):
     request = {"prompt": "red", "ignore_eos": True, "seed": 1, "temperature": 1}
     with Fleet(real_redis, roomy, member_ttl_s=2) as fleet:

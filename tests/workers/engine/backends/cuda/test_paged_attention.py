@@ -120,6 +120,7 @@ def test_any_batch_fits_the_room_that_its_width_gives(requests, tile_rows, spare
     assert layout.tensors(numbers).slots.tolist() == batch.slots
 
 
+@pytest.mark.slow
 def test_it_compiles_once_for_a_model_and_fits_each_card(interpreter, tmp_path):
     shared_kb = {90: 227, 86: 99, 75: 64}  # the most that a program may take
     cases = [
