@@ -28,7 +28,7 @@ from specfleet_workers.heartbeat import heartbeat
 from specfleet_workers.role import reply_to
 from specfleet_workers.service import Worker
 
-Role = Literal["draft", "target"]
+RoleName = Literal["draft", "target"]
 
 VOCABULARY = 256
 FIRST_TOKEN = 1  # after the end token
@@ -38,7 +38,7 @@ CHAIN = TokenTree([*range(40, 46)], [*range(-1, 5)], [-0.2] * 6, [False] * 6)
 ACCEPTED = [0, 1, 2]
 
 
-async def answer_at_once(role: Role, settings: Settings) -> None:
+async def answer_at_once(role: RoleName, settings: Settings) -> None:
     """Decodes each job and encodes a reply, and computes nothing."""
     identity = load_card(settings.target).identity
     me = Member(name=new_name(role), role=role, model=identity, max_context=CONTEXT, tree_rows=1024)
@@ -60,7 +60,7 @@ async def answer_at_once(role: Role, settings: Settings) -> None:
 
 
 @cache
-def logits_at(position: int, role: Role) -> Tensor:
+def logits_at(position: int, role: RoleName) -> Tensor:
     """Gives a role's logits, for a text that depends on the position alone.
 
     The drafter knows how sure it may be of each token. Its first guess is right 0.79 of the time,
@@ -78,7 +78,7 @@ def logits_at(position: int, role: Role) -> Tensor:
     return logits
 
 
-def delayed_worker(role: Role, settings: Settings, pass_s: float, free_rows: int) -> Worker:
+def delayed_worker(role: RoleName, settings: Settings, pass_s: float, free_rows: int) -> Worker:
     """Makes a real worker whose pass only sleeps: `pass_s` for up to `free_rows` rows."""
 
     def decode(batch: Batch) -> Tensor:
@@ -93,7 +93,7 @@ def delayed_worker(role: Role, settings: Settings, pass_s: float, free_rows: int
 
 
 def main() -> None:
-    role: Role = "draft" if sys.argv[1] == "draft" else "target"
+    role: RoleName = "draft" if sys.argv[1] == "draft" else "target"
     pass_s, free_rows = float(sys.argv[2]), int(sys.argv[3])
     settings = load_settings({})
     signals.stop_on_signals()

@@ -7,14 +7,14 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from chaos.stage import Actor, Stage
-from specfleet_common.protocol.member import Role
+from specfleet_common.protocol.member import RoleName
 
 Fault = Callable[[Stage, random.Random], None]
 MAX_LOST_BYTES = 300_000
 LOSE_TAIL = "lose the tail of Redis's log"
 
 
-def _victim(role: Role, stage: Stage, rng: random.Random) -> Actor:
+def _victim(role: RoleName, stage: Stage, rng: random.Random) -> Actor:
     """Picks a process that is at work, so that no fault is wasted on one that is starting."""
 
     def candidates() -> list[Actor]:
@@ -30,21 +30,21 @@ def _victim(role: Role, stage: Stage, rng: random.Random) -> Actor:
     return rng.choice(stage.wait_until(candidates, f"a {role}"))
 
 
-def end(role: Role, number: signal.Signals, stage: Stage, rng: random.Random) -> None:
+def end(role: RoleName, number: signal.Signals, stage: Stage, rng: random.Random) -> None:
     victim = _victim(role, stage, rng)
     victim.is_doomed = True
     victim.signal(number)
     stage.spawn(role)
 
 
-def freeze(role: Role, stage: Stage, rng: random.Random) -> None:
+def freeze(role: RoleName, stage: Stage, rng: random.Random) -> None:
     """Stops a process, mostly for longer than a lease or a heartbeat lasts."""
     victim = _victim(role, stage, rng)
     victim.signal(signal.SIGSTOP)
     victim.thaw_at = time.monotonic() + rng.uniform(0.5, 7)
 
 
-_ROLES: tuple[Role, ...] = ("orchestrator", "target", "draft")
+_ROLES: tuple[RoleName, ...] = ("orchestrator", "target", "draft")
 FAULTS: dict[str, Fault] = {
     **{f"kill {role}": partial(end, role, signal.SIGKILL) for role in _ROLES},
     **{f"stop {role}": partial(end, role, signal.SIGTERM) for role in _ROLES},

@@ -9,7 +9,7 @@ from itertools import pairwise
 from random import Random
 
 from chaos.stage import KEYS, Stage, staged
-from specfleet_common.protocol.member import Role
+from specfleet_common.protocol.member import RoleName
 
 _STREAM = {"prompt": "red", "ignore_eos": True}
 # Enough that some were generated after the fault, whatever was on its way then.
@@ -51,7 +51,7 @@ def _longest_pause_s(stage: Stage, fault: Callable[[], None]) -> float:
     return max(later - earlier for earlier, later in pairwise(lengths.values()))
 
 
-def _signal_the_busy(stage: Stage, role: Role, number: signal.Signals) -> None:
+def _signal_the_busy(stage: Stage, role: RoleName, number: signal.Signals) -> None:
     (pid,) = (m["pid"] for m in stage.members() if m["role"] == role and m["load"])
     (victim,) = (actor for actor in stage.actors if actor.process.pid == pid)
     victim.is_doomed = True

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from specfleet.local import roles, signals
 from specfleet_common.errors import FatalError
-from specfleet_common.protocol.member import Role
+from specfleet_common.protocol.member import RoleName
 from specfleet_common.settings import load_settings
 from specfleet_orchestrator.queue import lua
 
@@ -35,7 +35,7 @@ def save_models(folder: Path) -> None:
     models.save(model, folder / "draft")
 
 
-def run(role: Role, flags: dict[str, object], log_file: Path, fence: bool) -> None:
+def run(role: RoleName, flags: dict[str, object], log_file: Path, fence: bool) -> None:
     with log_file.open("w") as file:
         os.dup2(file.fileno(), sys.stderr.fileno())
     threading.Thread(target=_end_with_driver, daemon=True).start()

@@ -24,7 +24,7 @@ from chaos.proxy import Proxy
 from specfleet.local.children import Child, stop_children
 from specfleet.local.private_redis import find_server
 from specfleet_common.protocol.keys import Keys
-from specfleet_common.protocol.member import Role
+from specfleet_common.protocol.member import RoleName
 
 KEYS = Keys("specfleet")
 PATIENCE_S = 120
@@ -45,7 +45,7 @@ class BrokenPromiseError(Exception):
 class Actor:
     """One process of a role."""
 
-    role: Role
+    role: RoleName
     process: BaseProcess
     log_file: Path
     is_doomed: bool = False  # we killed or stopped it
@@ -78,7 +78,7 @@ class Stage:
             "redis", ["specfleet.local.private_redis", str(port), str(folder)], os.environ
         )
 
-    def start(self, cast: Mapping[Role, int]) -> None:
+    def start(self, cast: Mapping[RoleName, int]) -> None:
         saving = self._forks.Process(target=roles.save_models, args=(self._folder,))
         saving.start()
         saving.join()
@@ -88,7 +88,7 @@ class Stage:
                 self.spawn(role)
         self.settle()
 
-    def spawn(self, role: Role) -> None:
+    def spawn(self, role: RoleName) -> None:
         self._num_started += 1
         log_file = self._folder / f"{self._num_started:03}-{role}.log"
         arguments = (role, self._flags, log_file, self._fence)
@@ -127,7 +127,7 @@ class Stage:
         records = (self.redis.get(KEYS.member(name)) for name in self.redis.smembers(KEYS.members))
         return [json.loads(record) for record in records if record]
 
-    def is_idle(self, role: Role) -> bool:
+    def is_idle(self, role: RoleName) -> bool:
         return not any(member["load"] for member in self.members() if member["role"] == role)
 
     def wait_until(self, condition: Callable[[], T], what: str) -> T:
@@ -175,7 +175,7 @@ class Stage:
 
 @contextmanager
 def staged(
-    cast: Mapping[Role, int], flags: Mapping[str, object], *, fence: bool = True
+    cast: Mapping[RoleName, int], flags: Mapping[str, object], *, fence: bool = True
 ) -> Iterator[Stage]:
     """Starts a stage. A broken promise ends the program, and leaves every process's log."""
     if not find_server():

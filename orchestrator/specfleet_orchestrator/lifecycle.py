@@ -132,7 +132,10 @@ class Lifecycle:
         return ready if isinstance(ready, RequestState) else await self._start(ready, trace)
 
     async def _prepare(self, request: Request) -> Prepared | RequestState:
-        """Gives the state of a request that has begun. A cancel waits: `done` needs the prompt."""
+        """Prepares the request, and restores its state if it has begun.
+
+        A cancel waits for this, since `done` needs the prompt.
+        """
 
         async def prepare() -> Prepared | RequestState:
             async with self._services.leases.risky_step(self.lease):

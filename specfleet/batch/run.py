@@ -122,7 +122,7 @@ class BatchRun:
 
     async def _tick_forever(self) -> None:
         while True:
-            with suppress(RedisError):  # the calls say so themselves
+            with suppress(RedisError):  # the requests say so themselves
                 if not is_ready(await Registry(self._session.streams).members()):
                     waiting = "waiting for an orchestrator and a target"
                     self._progress.warn(waiting, namespace=self._settings.namespace)
@@ -136,14 +136,14 @@ class BatchRun:
                 group.create_task(self._ask(request, f"batch-{self._token}-{line.digest}.{n}"))
                 for n, request in enumerate(line.requests)
             ]
-        calls, lasts = zip(*(task.result() for task in tasks), strict=True)
+        remotes, lasts = zip(*(task.result() for task in tasks), strict=True)
         if failure := next(filter(None, map(_failure, lasts)), None):
             self._deliver(line.refusal(failure))
         else:
-            self._check_model(calls[0].start.model)
-            self._deliver(line.answer(calls[0].start, list(lasts)))
-        for call in calls:  # so that Redis's memory stays flat too
-            await call.forget()
+            self._check_model(remotes[0].start.model)
+            self._deliver(line.answer(remotes[0].start, list(lasts)))
+        for remote in remotes:  # so that Redis's memory stays flat too
+            await remote.forget()
         self._lines_out.release()
 
     async def _ask(
@@ -156,13 +156,13 @@ class BatchRun:
         delays_s = iter(_RETRY_DELAYS_S)
         async with self._requests_out:
             while True:
-                call = await self._session.send(request | {"id": request_id}, bulk=True)
-                failure = _failure(last := await call.last())
+                remote = await self._session.send(request | {"id": request_id}, bulk=True)
+                failure = _failure(last := await remote.last())
                 is_transient = failure and failure.retryable and failure.code != "timeout"
-                is_old = call.start and self._model not in (None, call.start.model)
+                is_old = remote.start and self._model not in (None, remote.start.model)
                 if not (is_transient or is_old) or (delay_s := next(delays_s, None)) is None:
-                    return call, last
-                await call.forget()
+                    return remote, last
+                await remote.forget()
                 await asyncio.sleep(delay_s)
                 request_id = f"batch-{uuid.uuid4().hex}"
 

@@ -116,8 +116,8 @@ async def _stream(settings: Settings, request: dict[str, Any], *, quiet: bool) -
             log.warning("waiting for an orchestrator and a target", namespace=settings.namespace)
         arrivals: list[tuple[float, int]] = []  # when, and how many tokens
         try:
-            with await session.send(request) as call:
-                async for event in call:
+            with await session.send(request) as remote:
+                async for event in remote:
                     if isinstance(event, TokensEvent):
                         arrivals.append((time.monotonic(), len(event.token_ids)))
                         if not quiet:
@@ -127,8 +127,8 @@ async def _stream(settings: Settings, request: dict[str, Any], *, quiet: bool) -
             if arrivals and not quiet:
                 _show("\n", sys.stdout)
     assert isinstance(event, LastEvent)
-    if call.start and isinstance(event, DoneEvent):
-        _log_summary(event, call.start.seed, arrivals)
+    if remote.start and isinstance(event, DoneEvent):
+        _log_summary(event, remote.start.seed, arrivals)
     return event
 
 

@@ -29,7 +29,7 @@ class AsyncStream:
     def __init__(self, request_id: str, start: Callable[[], Awaitable[RemoteRequest]]) -> None:
         self.id = request_id
         self._start = start
-        self._call: RemoteRequest | None = None
+        self._remote: RemoteRequest | None = None
         self._is_closed = False
         self._last: LastEvent | None = None
 
@@ -39,15 +39,15 @@ class AsyncStream:
             pass
         if isinstance(self._last, ErrorEvent):
             raise _as_error(self._last)
-        if not (self._last and self._call and self._call.start):
+        if not (self._last and self._remote and self._remote.start):
             raise RuntimeError("the stream was closed before its end; use resume(id)")
-        return from_events(Result, self._call.start, self._last, id=self.id)
+        return from_events(Result, self._remote.start, self._last, id=self.id)
 
     async def close(self) -> None:
         """Stops reading. An unfinished request is cancelled, unless you chose its id."""
         self._is_closed = True
-        if self._call:
-            self._call.close()
+        if self._remote:
+            self._remote.close()
 
     async def __aenter__(self) -> Self:
         await self._open()
@@ -72,16 +72,16 @@ class AsyncStream:
         raise StopAsyncIteration
 
     async def _open(self) -> RemoteRequest:
-        if self._call is None:
+        if self._remote is None:
             self._loop = asyncio.get_running_loop()
-            self._call = await self._start()
-        return self._call
+            self._remote = await self._start()
+        return self._remote
 
     def __del__(self) -> None:
         """Cancels the request, so that a `break` outside any `with` leaves nothing running."""
-        if self._call:
+        if self._remote:
             with suppress(RuntimeError):  # the loop is closed
-                self._loop.call_soon_threadsafe(self._call.close)
+                self._loop.call_soon_threadsafe(self._remote.close)
 
 
 class AsyncClient:

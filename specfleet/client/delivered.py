@@ -1,4 +1,4 @@
-"""Takes out of a result that is read again whatever its reader already holds."""
+"""Keeps a reader from getting any part of a result twice, when that has to be read again."""
 
 from collections import Counter
 from dataclasses import replace

@@ -54,7 +54,7 @@ class RemoteRequest:
         self._multiplexer = multiplexer
         self._patience_s = patience_s
         self._on_abandon = on_abandon
-        self._body: dict[str, Any] | None = None  # a resumed call has none
+        self._body: dict[str, Any] | None = None  # a resumed request has none
         self._lane = Lane.INTERACTIVE
         self._made_at = time.monotonic()
         self._sent: EntryKey | None = None  # our entry

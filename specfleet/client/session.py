@@ -37,7 +37,7 @@ def check(request: Mapping[str, Any], *, compiles: bool = False) -> Request | Re
 
 
 class Session:
-    """Carries any number of requests at once. Make one for each event loop, and share it.
+    """A client's sender and reader of any number of requests. Make one for each event loop.
 
     `patience_s` is how long Redis may be away before a request is `unavailable`; None is for ever.
     `pause_s` goes between reads, for a reader that wants little load more than prompt tokens.
@@ -49,7 +49,7 @@ class Session:
         self.streams = streams
         self._patience_s = patience_s
         self._multiplexer = Multiplexer(streams, pause_s)
-        self._calls: WeakSet[RemoteRequest] = WeakSet()
+        self._remotes: WeakSet[RemoteRequest] = WeakSet()
         self._cancels: set[asyncio.Task[None]] = set()
 
     async def __aenter__(self) -> Self:
@@ -57,8 +57,8 @@ class Session:
 
     async def __aexit__(self, *_: object) -> None:
         await self._multiplexer.aclose()
-        for call in list(self._calls):
-            call.close()
+        for remote in list(self._remotes):
+            remote.close()
         if self._cancels:
             await asyncio.wait(self._cancels, timeout=_GOODBYE_S)
         for task in self._cancels:
@@ -67,17 +67,17 @@ class Session:
     async def send(
         self, request: Mapping[str, Any], *, bulk: bool = False, keep: bool = False
     ) -> RemoteRequest:
-        """Queues a request. Closing its call early cancels it, unless `keep` is set."""
+        """Queues a request. Closing it early cancels it, unless `keep` is set."""
         # With an id, an XADD whose reply was lost is safe to send again.
         body = {**request, "id": uuid.uuid4().hex} if request.get("id") is None else dict(request)
         request_id = body["id"] if is_valid_id(body["id"]) else ""
         on_abandon = None if keep else self._cancel_soon
-        call = RemoteRequest(
+        remote = RemoteRequest(
             self.streams, self._multiplexer, self._patience_s, request_id, on_abandon
         )
-        self._calls.add(call)
-        await call.send(body, Lane.BULK if bulk else Lane.INTERACTIVE)
-        return call
+        self._remotes.add(remote)
+        await remote.send(body, Lane.BULK if bulk else Lane.INTERACTIVE)
+        return remote
 
     async def run(self, request: Mapping[str, Any]) -> LastEvent:
         """Sends a request, and waits for its `done` or `error`."""

@@ -82,14 +82,13 @@ class Answer:
 def error_answer(error: RequestError) -> tuple[int, Json]:
     """Gives an error's HTTP status and body."""
     event = ErrorEvent.of(error)
+    field = event.field or None
     if error.limit == "context":
         # By this code clients know to shorten a chat. LangChain looks for it in the message.
         code = "context_length_exceeded"
-        return 400, error_body(400, code, f"{event.message} ({code})", event.field)
+        return 400, error_body(400, code, f"{event.message} ({code})", field)
     status = _STATUS.get(error.code, 500)
-    return status, error_body(
-        status, error.code, event.message, event.field if status < 429 else None
-    )
+    return status, error_body(status, error.code, event.message, field if status < 429 else None)
 
 
 def error_body(status: int, code: str, message: str, field: str | None = None) -> Json:

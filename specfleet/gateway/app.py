@@ -15,10 +15,8 @@ from starlette.responses import JSONResponse, Response
 from specfleet import __version__
 from specfleet.client.session import Session
 from specfleet.gateway.answers import error_body
-from specfleet.gateway.endpoints import read_call
+from specfleet.gateway.endpoints import ENDPOINTS, read_call
 from specfleet.gateway.endpoints.base import Endpoint
-from specfleet.gateway.endpoints.chat import ChatEndpoint
-from specfleet.gateway.endpoints.completions import CompletionsEndpoint
 from specfleet.gateway.openapi import describe_body
 from specfleet.gateway.relay import check_ready, read_fleet
 from specfleet.gateway.response import CallResponse, error_response
@@ -42,7 +40,8 @@ def create_app(session: Session, api_key: str | None, closing: asyncio.Event) ->
             problem = "the API key is wrong" if given else "send the API key as a bearer token"
             raise HTTPException(401, problem, {"www-authenticate": "Bearer"})
 
-    async def answer(path: str, request: Request) -> Response:
+    async def answer(request: Request) -> Response:
+        path = request.scope["route"].path
         data = await _read_body(request)
         is_small = len(data) <= _SMALL_BODY_BYTES
         call = _parse(path, data) if is_small else await asyncio.to_thread(_parse, path, data)
@@ -56,13 +55,8 @@ def create_app(session: Session, api_key: str | None, closing: asyncio.Event) ->
 
     guarded = APIRouter(dependencies=[Depends(authorize)])
 
-    @guarded.post(ChatEndpoint.path, openapi_extra=describe_body(ChatEndpoint))
-    async def create_chat_completion(request: Request) -> Response:
-        return await answer(ChatEndpoint.path, request)
-
-    @guarded.post(CompletionsEndpoint.path, openapi_extra=describe_body(CompletionsEndpoint))
-    async def create_completion(request: Request) -> Response:
-        return await answer(CompletionsEndpoint.path, request)
+    for path, endpoint in ENDPOINTS.items():
+        guarded.post(path, name=endpoint.operation, openapi_extra=describe_body(endpoint))(answer)
 
     @guarded.get("/v1/models")
     async def list_models() -> Json:

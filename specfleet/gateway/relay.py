@@ -61,9 +61,9 @@ class Relay:
 
     def __exit__(self, *_: object) -> None:
         self._watcher.cancel()
-        for call, reader in self._readers:
+        for remote, reader in self._readers:
             reader.cancel()
-            call.close()
+            remote.close()
 
     @property
     def is_done(self) -> bool:
@@ -74,10 +74,10 @@ class Relay:
         return list(filter(None, self._dones))
 
     async def send(self, request: Json) -> None:
-        call = await self._session.send(request)
-        if call.failure:  # each further choice would wait as long for Redis
-            raise call.failure
-        self._readers.append((call, asyncio.create_task(self._read(len(self._readers), call))))
+        remote = await self._session.send(request)
+        if remote.failure:  # each further choice would wait as long for Redis
+            raise remote.failure
+        self._readers.append((remote, asyncio.create_task(self._read(len(self._readers), remote))))
 
     async def next_event(self) -> tuple[int, Event]:
         """Gives an event with the index of its request, or raises the first failure of any."""
@@ -107,9 +107,9 @@ class Relay:
         await closing.wait()
         await self._events.put((0, RequestError("unavailable", "the gateway is stopping")))
 
-    async def _read(self, index: int, call: RemoteRequest) -> None:
+    async def _read(self, index: int, remote: RemoteRequest) -> None:
         try:
-            async for event in call:
+            async for event in remote:
                 await self._events.put((index, event))
         except Exception as error:
             await self._events.put((index, error))

@@ -11,7 +11,7 @@ from specfleet_common.drafting.tree import ROOT, TokenTree
 from specfleet_common.sampling import Draws, Sampling
 from specfleet_workers.sampling import rejection
 from specfleet_workers.sampling.logits import Rows, score
-from specfleet_workers.sampling.verification import Claim, verify
+from specfleet_workers.sampling.verification import Proposal, verify
 
 # Drafting this many rounds at once leaves `verify` as the main cost, in bounded memory.
 _BATCH = 128
@@ -52,7 +52,7 @@ def run_rounds(
             # With no penalties, only the context's length is read.
             rows = Rows(range(draft.start.position), 0, [tree.path_tokens(node) for node in nodes])
             logits = target_logits[[draft.token(node) for node in nodes]]
-            verdict = verify([Claim(tree, rows, sampling, draft.draws)], logits)[0].get()
+            verdict = verify([Proposal(tree, rows, sampling, draft.draws)], logits)[0].get()
             yield [*(tree.tokens[node] for node in verdict.path), verdict.bonus]
 
 

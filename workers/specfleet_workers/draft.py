@@ -46,7 +46,7 @@ class Drafter:
         vocab_size = self._engine.vocab_size
         known: dict[TokenPath, list[Guess]] = {}
         if isinstance(previous, _Drafting) and job.base == len(context.tokens):
-            previous.growth.learn(job.tokens)
+            previous.builder.learn(job.tokens)
             # A draw is made for one round, and is of no use in another.
             known = {} if setup.sampling.rejects else previous.known_after(job.tokens)
         if not context.commit(job.base, job.tokens, vocab_size, keep_tree=() in known):
@@ -55,8 +55,8 @@ class Drafter:
         room = max(0, self._engine.max_context - len(context.tokens))
         limits = replace(job.limits, max_depth=min(job.limits.max_depth, room))
         calibration = self._calibrations[setup.kind]
-        growth = TreeBuilder(limits, setup, calibration, context.grammar, context.lookup)
-        return _Drafting(self._name, job, context, growth, known, vocab_size, room)
+        builder = TreeBuilder(limits, setup, calibration, context.grammar, context.lookup)
+        return _Drafting(self._name, job, context, builder, known, vocab_size, room)
 
     def advance(self, tasks: list[Task], logits: list[Tensor]) -> list[Deferred[Reply | None]]:
         drafts = cast(list[_Drafting], tasks)
@@ -83,7 +83,7 @@ class _Drafting(Task):
     worker: str
     job: DraftJob
     context: Context
-    growth: TreeBuilder
+    builder: TreeBuilder
     known: dict[TokenPath, list[Guess]]  # the guesses at each node that has been run
     vocab_size: int
     room: int  # the positions left in the context
@@ -99,13 +99,13 @@ class _Drafting(Task):
         return {path[size:]: self.known[path] for path in self.known if path[:size] == start}
 
     def start(self) -> Reply | None:
-        if not self.growth.limits.max_depth:
+        if not self.builder.limits.max_depth:
             self.context.sequence.evict()
             return self.without_room()
         if () in self.known:
             return self._go_on()
         self._running = [()]
-        self._ask_for(self.growth.expected_end(ROOT))
+        self._ask_for(self.builder.expected_end(ROOT))
         return None
 
     @property
@@ -132,14 +132,14 @@ class _Drafting(Task):
         if not self._is_ahead:
             return self._go_on()
         self._use_known()
-        return Ahead(**reply_to(self.job, self.worker), tree=self.growth.tree())
+        return Ahead(**reply_to(self.job, self.worker), tree=self.builder.tree())
 
     def without_room(self) -> Drafted:
         """Replies with the tree as far as it has grown."""
         first = self.known.get((), [])[:1]
         return Drafted(
             **reply_to(self.job, self.worker),
-            tree=self.growth.tree(),
+            tree=self.builder.tree(),
             draws=self._used_draws,
             first_guess=first[0].token if first else None,
         )
@@ -148,9 +148,9 @@ class _Drafting(Task):
         """Goes on with the likeliest paths, one of which may hold the next root."""
         if not self._is_ahead:
             self._is_ahead = True
-            limits = self.growth.limits
+            limits = self.builder.limits
             depth = min(self.room, 3 * limits.max_depth + 1)
-            self.growth.limits = TreeLimits(_AHEAD_PRICES, depth, 0.01, limits.step_nodes)
+            self.builder.limits = TreeLimits(_AHEAD_PRICES, depth, 0.01, limits.step_nodes)
             self._use_known()
         return bool(self._running) or self._ask_for_step()
 
@@ -161,28 +161,28 @@ class _Drafting(Task):
             return None
         # Lookup may know more than another step would pay for. Drafting ahead takes that step.
         if not (self.job.ahead or self.sampling.rejects):
-            self.growth.extend_by_lookup()
+            self.builder.extend_by_lookup()
         return self.without_room()
 
     def _use_known(self) -> None:
         """Extends every node whose guesses are known, with no pass."""
-        growth = self.growth
-        while nodes := [n for n in growth.frontier() if growth.path_tokens(n) in self.known]:
+        builder = self.builder
+        while nodes := [n for n in builder.frontier() if builder.path_tokens(n) in self.known]:
             # An extended node keeps its row under `rejection`, so there each is a decision.
             for node in nodes[: 1 if self._draws else None]:
-                growth.extend(node, self.known[growth.path_tokens(node)])
-                if draws := self._draws.get(growth.path_tokens(node)):
+                builder.extend(node, self.known[builder.path_tokens(node)])
+                if draws := self._draws.get(builder.path_tokens(node)):
                     self._used_draws.append(draws)
 
     def _ask_for_step(self) -> bool:
-        if nodes := self.growth.next_step():
-            for node in (self.growth.expected_end(nodes[0]), *nodes[1:]):
+        if nodes := self.builder.next_step():
+            for node in (self.builder.expected_end(nodes[0]), *nodes[1:]):
                 self._ask_for(node)
         return bool(self._running)
 
     def _ask_for(self, end: int) -> None:
         """Asks for a row for each node on the path to `end` that has none."""
-        path = self.growth.path_tokens(end)
+        path = self.builder.path_tokens(end)
         tree = self.context.sequence.tree
         node = ROOT
         for size, token in enumerate(path, 1):

@@ -13,7 +13,7 @@ from specfleet_workers.engine.engine import Engine
 from specfleet_workers.engine.transfer import Deferred
 from specfleet_workers.role import Task, reply_to
 from specfleet_workers.sampling.logits import stacked
-from specfleet_workers.sampling.verification import Claim, Verdict, verify
+from specfleet_workers.sampling.verification import Proposal, Verdict, verify
 
 
 @dataclass(frozen=True)
@@ -42,8 +42,8 @@ class Target:
 
     def advance(self, tasks: list[Task], logits: list[Tensor]) -> list[Deferred[Reply | None]]:
         checks = cast(list[_Verification], tasks)
-        claims = [task.claim() for task in checks]
-        verdicts = verify(claims, stacked(logits, [claim.rows for claim in claims]))
+        proposals = [task.proposal() for task in checks]
+        verdicts = verify(proposals, stacked(logits, [proposal.rows for proposal in proposals]))
         return [verdict.then(task.reply) for task, verdict in zip(checks, verdicts, strict=True)]
 
 
@@ -55,10 +55,10 @@ class _Verification(Task):
     job: VerifyJob
     context: Context
 
-    def claim(self) -> Claim:
+    def proposal(self) -> Proposal:
         tree = self.context.sequence.tree
         rows = self.context.rows([tree.path_tokens(node) for node in range(ROOT, len(tree))])
-        return Claim(tree, rows, self.context.setup.sampling, self.job.draws)
+        return Proposal(tree, rows, self.context.setup.sampling, self.job.draws)
 
     def reply(self, verdict: Verdict) -> Verified:
         num_cached = self.context.sequence.num_borrowed

@@ -1,6 +1,7 @@
 """The events of a result stream, and their form in Redis, where every value is text."""
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self, get_args
@@ -67,7 +68,7 @@ class ErrorEvent:
     code: ErrorCode
     retryable: bool
     message: str  # it opens with the field, if there is one
-    field: str | None = None
+    field: str = ""
     limit: Any = None
     metadata: Any = None
 
@@ -78,15 +79,13 @@ class ErrorEvent:
             code=error.code,
             retryable=error.retryable,
             message=_writable(str(error)),
-            field=error.field and _writable(error.field),
+            field=_writable(error.field or ""),
             limit=error.limit,
         )
 
     def as_error(self) -> RequestError:
-        detail = (
-            self.message if self.field is None else self.message.removeprefix(f"{self.field}: ")
-        )
-        return RequestError(self.code, detail, self.field, self.limit)
+        detail = self.message.removeprefix(f"{self.field}: " if self.field else "")
+        return RequestError(self.code, detail, self.field or None, self.limit)
 
 
 LastEvent = DoneEvent | ErrorEvent
@@ -97,7 +96,8 @@ _KINDS = {kind.type: (kind, {one.name for one in fields(kind)}) for kind in get_
 
 def as_json(event: Event) -> Json:
     """Gives the fields that the event has, as values."""
-    return {"type": event.type} | {
+    head = {"finish_reason": event.finish_reason} if isinstance(event, DoneEvent) else {}
+    return {"type": event.type, **head} | {
         name: value
         for name, value in vars(event).items()
         if (value if name in _OPTIONAL_FIELDS else value is not None)
@@ -117,8 +117,17 @@ def decode_event(texts: Mapping[str, str]) -> Event | None:
         return None
     kind, names = _KINDS[texts["type"]]
     values = {k: json.loads(v) if k in _JSON_FIELDS else v for k, v in texts.items() if k in names}
+    if kind is ErrorEvent and "field" not in values:
+        values |= _migrate_error(texts["code"], texts["message"])
     event: Event = kind(**values)
     return event
+
+
+def _migrate_error(code: str, message: str) -> Json:
+    """Gives an error of format 1 the `field` and `limit` that it had only in its message."""
+    opening = re.match(r"[\w.\[\]]+(?=: )", message)
+    limit = "context" if code == "too_large" and "the context of" in message else None
+    return {"field": opening[0] if opening else "", "limit": limit}
 
 
 def _writable(text: str) -> str:

@@ -19,7 +19,7 @@ from specfleet_common.protocol.tuning import Tuning
 # Raised by each release that can change the last bit of a logit, or what a fingerprint covers.
 NUMERICS = 1
 
-Role = Literal["orchestrator", "draft", "target"]
+RoleName = Literal["orchestrator", "draft", "target"]
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Member(BaseModel):
     """One process of a fleet, as it describes itself in each heartbeat."""
 
     name: str
-    role: Role
+    role: RoleName
     model: ModelIdentity
     pid: int = Field(default_factory=os.getpid)
     host: str = Field(default_factory=socket.gethostname)
@@ -76,7 +76,7 @@ class Member(BaseModel):
         return self.role == "draft" or self.model.config == target.config
 
 
-def new_name(role: Role) -> str:
+def new_name(role: RoleName) -> str:
     """Makes a member's name, which is unique to one start of a process."""
     return f"{role}-{secrets.token_hex(4)}"
 

@@ -84,6 +84,7 @@ class Admission:
         return Prepared(request, prompt, reasoning, grammar)
 
     def admit(self, prepared: Prepared, entry_key: str, max_context: int) -> RequestState:
+        """Fills in the defaults, and makes the request's state for a context of this length."""
         request, prompt = prepared.request, prepared.prompt
         sampling = self._sampling(request, entry_key)
         grammar = prepared.grammar.detached() if prepared.grammar else None

@@ -59,9 +59,9 @@ class Leases:
         )
         return [Lease(EntryKey(lane, name.decode()), True, deaths) for name, deaths in taken]
 
-    async def hand_over(self, lane: Lane, kept: Iterable[str]) -> None:
+    async def hand_over(self, lane: Lane, kept: list[str]) -> None:
         """Frees all our entries but `kept`, for any orchestrator to take at once."""
-        await self._run("hand_over", lane, _NOBODY, _DAY_MS, *kept)
+        await with_retries(lambda: self._run("hand_over", lane, _NOBODY, _DAY_MS, *kept))
 
     @asynccontextmanager
     async def risky_step(

@@ -24,7 +24,7 @@ class Average:
 
 @dataclass(frozen=True)
 class Load:
-    """A worker as one of its requests finds it."""
+    """What a round on one worker costs: its cost curve, its requests, and the trip to it."""
 
     costs: CostCurve
     num_requests: int

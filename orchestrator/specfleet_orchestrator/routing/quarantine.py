@@ -11,7 +11,7 @@ _TTL_S = 86_400
 
 
 class Quarantine:
-    """One request's record with one role. After a death, its jobs run in passes of their own.
+    """A count of the workers that died at one request. After one, its jobs get their own passes.
 
     From then on it is blamed only if the worker had begun its job. The count is kept in Redis for
     the request's next owner. It is by position, so deaths that a long request merely witnesses do

@@ -5,7 +5,7 @@ import asyncio
 import structlog
 
 from specfleet_common.model.card import ModelIdentity
-from specfleet_common.protocol.member import Member, Role
+from specfleet_common.protocol.member import Member, RoleName
 from specfleet_orchestrator.routing.worker import RemoteWorker
 
 log = structlog.get_logger()
@@ -58,7 +58,7 @@ class Router:
         targets = (w.member for w in self._workers.values() if w.member.role == "target")
         return max(targets, key=lambda member: member.max_context, default=None)
 
-    def able(self, role: Role, context: int, weights: str | None = None) -> list[RemoteWorker]:
+    def able(self, role: RoleName, context: int, weights: str | None = None) -> list[RemoteWorker]:
         """Gives the workers of a role that hold `context` tokens, and have these weights."""
         return [
             worker

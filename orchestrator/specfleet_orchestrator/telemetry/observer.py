@@ -13,7 +13,7 @@ from redis.exceptions import RedisError, ResponseError
 
 from specfleet_common.protocol.entry import Submission
 from specfleet_common.protocol.keys import GROUP, Lane
-from specfleet_common.protocol.member import Role
+from specfleet_common.protocol.member import RoleName
 from specfleet_common.protocol.request import Request
 from specfleet_common.redis.registry import Registry
 from specfleet_common.redis.retries import with_retries
@@ -133,7 +133,7 @@ class OrchestratorObserver:
     async def _measure_fleet(self) -> None:
         streams, metrics = self._streams, self._metrics
         members = await Registry(streams).members()
-        for role in get_args(Role):
+        for role in get_args(RoleName):
             metrics.members.labels(role).set(sum(member.role == role for member in members))
         views = await live.read_views(streams, members)
         for lane in Lane:

@@ -24,8 +24,8 @@ class FleetContender:
         request = {"cache_salt": secrets.token_hex(8), **body, **self.fields}
         sample = Sample()
         sent_at = time.perf_counter()
-        with await self.session.send(request) as call:
-            async for event in call:
+        with await self.session.send(request) as remote:
+            async for event in remote:
                 sample.seconds = time.perf_counter() - sent_at
                 if isinstance(event, TokensEvent) and event.token_ids:
                     sample.arrivals.append((sample.seconds, len(event.token_ids)))

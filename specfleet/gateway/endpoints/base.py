@@ -23,6 +23,7 @@ class Endpoint(ABC, Generic[B]):
     """A dialect of the API. An instance is one call, whose body has passed every check."""
 
     path: ClassVar[str]
+    operation: ClassVar[str]  # its name in /openapi.json
     body_type: type[B]
     absent_fields: ClassVar[tuple[str, ...]] = ()  # of our request, which make no sense here
     id_prefix: ClassVar[str]

@@ -9,6 +9,7 @@ class ChatEndpoint(Endpoint[ChatBody]):
     """The chat dialect: messages in, and an assistant's message or its deltas out."""
 
     path = "/v1/chat/completions"
+    operation = "create_chat_completion"
     body_type = ChatBody
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"

@@ -13,6 +13,7 @@ class CompletionsEndpoint(Endpoint[CompletionBody]):
     """The text dialect: raw prompts in, as text or token ids, and text out."""
 
     path = "/v1/completions"
+    operation = "create_completion"
     body_type = CompletionBody
     absent_fields = (
         *("chat_template_kwargs", "top_logprobs"),

@@ -73,7 +73,7 @@ def request_bytes(**fields):
 @pytest.mark.parametrize(
     ("fields", "status", "param"),
     [
-        ({"message": "seed: over the context of 9"}, 413, None),
+        ({"message": "seed: over the context of 9", "field": ""}, 413, None),
         ({"message": "a: in any words", "field": "a", "limit": "context"}, 400, "a"),
     ],
 )
@@ -81,6 +81,15 @@ def test_an_errors_fields_choose_its_status_and_its_wording_does_not(fleet, fiel
     answer = fleet.ask()
     fleet.write(*fleet.received(1), error("too_large") | fields)
     assert (answer.exception().status_code, answer.exception().param) == (status, param)
+
+
+def test_an_error_of_format_1_keeps_its_status_and_the_callers_name_for_its_field(fleet):
+    message = "max_tokens: 99 and the prompt's 9 tokens do not fit the context of 50"
+    answer = fleet.ask(max_completion_tokens=99)
+    fleet.write(*fleet.received(1), error("too_large") | {"message": message})
+    failure = answer.exception()
+    assert (failure.status_code, failure.code) == (400, "context_length_exceeded")
+    assert failure.param == failure.body["message"].partition(":")[0] == "max_completion_tokens"
 
 
 def test_reasoning_and_cached_tokens_are_reported(fleet):

@@ -22,7 +22,7 @@ from specfleet_orchestrator.rounds.planner import JumpPlanner
 from specfleet_workers.context import Context
 from specfleet_workers.draft import Drafter
 from specfleet_workers.sampling.logits import Rows
-from specfleet_workers.sampling.verification import Claim, verify
+from specfleet_workers.sampling.verification import Proposal, verify
 from specfleet_workers.target import Target
 
 HEADER = {"request": "r", "owner": "o", "round": 0, "traceparent": ""}
@@ -153,7 +153,7 @@ def first_tokens(p, q, rule, children):
         rows = Rows([0], 1, [tree.path_tokens(node) for node in range(ROOT, len(tree))])
         logits = torch.tensor([p] * (len(tree) + 1)).log()
         verdict = verify(
-            [Claim(tree, rows, Sampling(2, seed, 1.0, verification=rule), draws)], logits
+            [Proposal(tree, rows, Sampling(2, seed, 1.0, verification=rule), draws)], logits
         )[0].get()
         observed[tree.tokens[verdict.path[0]] if verdict.path else verdict.bonus] += 1
     return observed

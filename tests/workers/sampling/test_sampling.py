@@ -16,7 +16,7 @@ from specfleet_common.drafting.tree import ROOT, TokenTree
 from specfleet_common.sampling import Sampling
 from specfleet_workers.sampling.logits import Rows, process, score, truncate
 from specfleet_workers.sampling.noise import _key, gumbel
-from specfleet_workers.sampling.verification import Claim, verify
+from specfleet_workers.sampling.verification import Proposal, verify
 
 CPU = torch.device("cpu")
 
@@ -149,7 +149,7 @@ def test_any_tree_gives_the_start_of_what_plain_decoding_gives(paths, temperatur
         plain.append(int(score(model(plain), [(seed, position)], sampling).argmax()))
 
     rows = [model([tree.tokens[n] for n in tree.path(node)]) for node in range(ROOT, len(tree))]
-    verdict = verify([Claim(tree, rows_of(tree, [0] * 11), sampling)], torch.cat(rows))[0].get()
+    verdict = verify([Proposal(tree, rows_of(tree, [0] * 11), sampling)], torch.cat(rows))[0].get()
     assert verdict.path == tree.follow(plain)
     assert verdict.bonus == plain[len(verdict.path)]
 
@@ -158,7 +158,7 @@ def test_logits_that_are_not_numbers_fail_only_when_they_are_reached():
     tree = TokenTree()
     tree.add(ROOT, 0)
     logits = torch.tensor([[0.0, 1.0], [torch.nan, 0.0]])
-    claims = [Claim(tree, rows_of(tree), Sampling(2))]
-    assert verify(claims, logits)[0].get().bonus == 1
+    proposals = [Proposal(tree, rows_of(tree), Sampling(2))]
+    assert verify(proposals, logits)[0].get().bonus == 1
     with pytest.raises(ValueError, match="finite"):
-        verify(claims, logits.flip(1))[0].get()
+        verify(proposals, logits.flip(1))[0].get()

@@ -25,7 +25,7 @@ class Verdict:
 
 
 @dataclass(frozen=True)
-class Claim:
+class Proposal:
     """One request's tree, to be verified. Its rows are the root's, then each node's."""
 
     tree: TokenTree
@@ -34,18 +34,24 @@ class Claim:
     draws: Sequence[Draws] = ()
 
 
-def verify(claims: Sequence[Claim], logits: Tensor) -> list[Deferred[Verdict]]:
+def verify(proposals: Sequence[Proposal], logits: Tensor) -> list[Deferred[Verdict]]:
     """Verifies the trees of requests of one `Sampling.group`, without waiting for the device."""
-    sampling = claims[0].sampling
-    requests = [claim.rows for claim in claims]
+    sampling = proposals[0].sampling
+    requests = [proposal.rows for proposal in proposals]
     processed = process(logits, requests, sampling)
     if sampling.rejects:
         (rows,) = requests  # such a request is a group of its own
-        picks = rejection.pick(processed, rows, claims[0].draws, sampling, str(len(rows.context)))
+        picks = rejection.pick(
+            processed, rows, proposals[0].draws, sampling, str(len(rows.context))
+        )
     else:
-        places = [place for claim in claims for place in claim.rows.places(claim.sampling.seed)]
+        places = [
+            place
+            for proposal in proposals
+            for place in proposal.rows.places(proposal.sampling.seed)
+        ]
         picks = score(processed, places, sampling).argmax(1)
-    tensors = [_reached([claim.tree for claim in claims], picks), picks, processed.amax(1)]
+    tensors = [_reached([proposal.tree for proposal in proposals], picks), picks, processed.amax(1)]
     if sampling.top_logprobs is not None:
         logprobs = processed.log_softmax(1)
         top = logprobs.topk(min(sampling.top_logprobs, logprobs.shape[1]))
@@ -59,8 +65,8 @@ def warm_up(vocab_size: int, device: torch.device) -> None:
     logits = torch.zeros(2, vocab_size, device=device)
     for top_k in (0, 20):
         sampling = Sampling(vocab_size, 0, 1.0, top_k, 0.9, repetition_penalty=1.1, top_logprobs=3)
-        claim = Claim(tree, Rows([0], 1, [[], [0]], masks=[1, 1]), sampling)
-        download(verify([claim], logits), device)
+        proposal = Proposal(tree, Rows([0], 1, [[], [0]], masks=[1, 1]), sampling)
+        download(verify([proposal], logits), device)
 
 
 def _reached(trees: list[TokenTree], picks: Tensor) -> Tensor:

@@ -1,5 +1,5 @@
 -- Appends events if the caller owns the entry and the stream ends with the event that the caller
--- expects. Returns a verdict, or where the stream ends now and its last checksum.
+-- expects. Returns a status, or where the stream ends now and its last checksum.
 local after, expected, ttl = tonumber(ARGV[7]), ARGV[8], tonumber(ARGV[9])
 
 -- Someone trimmed a running request's entry. Nobody can take it over, so its writer may finish.
@@ -8,8 +8,8 @@ local is_trimmed = not lease and after > 0 and redis.call('TTL', results) == -1
 if not (is_owner or is_trimmed) then return {NOT_OWNER} end
 
 if after == 0 then
-  local verdict = refusal((tail()))
-  if verdict then return {verdict} end
+  local status = refusal((tail()))
+  if status then return {status} end
 end
 local length, crc = tail()
 if not length then return {ID_IN_USE} end

@@ -1,8 +1,8 @@
--- Claims the id. Returns a verdict, or where the stream ends, Redis's time in milliseconds and
+-- Claims the id. Returns a status, or where the stream ends, Redis's time in milliseconds and
 -- how many entries of the lane are before this one.
 if not is_owner then return {NOT_OWNER} end
-local verdict = refusal((tail()))
-if verdict then return {verdict} end
+local status = refusal((tail()))
+if status then return {status} end
 if id ~= key then redis.call('HSET', claims, id, key .. ' ' .. digest) end
 
 -- Entries are delivered in order, so all before it are pending. XLEN would count those behind.

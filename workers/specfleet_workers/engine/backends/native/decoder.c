@@ -119,7 +119,7 @@ static Rows allocate(size_t rows, int width) {
   return (Rows){aligned_alloc(CACHE_LINE, rows * stride * sizeof(float)), stride};
 }
 
-// Runs one pass. `embedded` is [rows, width], and is overwritten. Recos_sin 0 if memory ran out.
+// Runs one pass. `embedded` is [rows, width], and is overwritten. Returns 0 if memory ran out.
 int forward(const Model *model, const Batch *batch, float *embedded, float *logits, int threads) {
   const Layer *shapes = model->layers;
   int rows = batch->num_rows, width = model->head->inputs, longest = 0;
