@@ -1,7 +1,6 @@
 """One request as its client sees it: each event once, whatever becomes of Redis meanwhile."""
 
 import asyncio
-import json
 import os
 import time
 from collections.abc import Callable
@@ -14,7 +13,7 @@ from redis.exceptions import RedisError
 from specfleet.client.delivered import Delivered
 from specfleet.client.multiplex import Multiplexer, Subscription, position
 from specfleet_common.errors import RequestError, first_line, invalid, quote
-from specfleet_common.protocol.entry import read_entry
+from specfleet_common.protocol.entry import encode_request, read_entry, read_request
 from specfleet_common.protocol.events import ErrorEvent, Event, LastEvent, StartEvent, decode_event
 from specfleet_common.protocol.keys import EntryKey, Lane
 from specfleet_common.redis.retries import with_retries
@@ -24,11 +23,6 @@ from specfleet_common.redis.streams import Entry, Streams, parse_entries
 _MIN_SILENCE_S, _MAX_SILENCE_S = 1.0, 4.0
 _BULK_SILENCE_S = 20.0  # there, a long wait is the rule
 _TIMEOUT_GRACE_S = 2.0
-
-
-def encode(request: object) -> bytes:
-    """Writes a request as JSON. Half a surrogate pair is escaped, and then refused by name."""
-    return json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace")
 
 
 def as_request_error(error: RequestError | RedisError) -> RequestError:
@@ -179,7 +173,7 @@ class RemoteRequest:
             return entry
         first = entry.text()
         self._is_original = first.get("entry_id") == str(self._sent)
-        if not self._is_original and first.get("digest") != self._digest():
+        if not self._is_original and first.get("digest") != read_request(self._body).digest:
             # The fleet may be of another release, with other digests, so it has the last word.
             while await self._is_queued(self._sent):
                 await asyncio.sleep(0.05)
@@ -187,9 +181,6 @@ class RemoteRequest:
                 return refusal
         subscription.cursors.pop(results(self._sent), None)
         return entry
-
-    def _digest(self) -> str:
-        return read_entry([(b"json", encode(self._body))]).digest
 
     async def _recover(self, subscription: Subscription) -> None:
         """Starts the reading again if Redis has lost some of the result, or the whole request."""
@@ -217,7 +208,7 @@ class RemoteRequest:
 
     async def _add(self) -> None:
         stream = self._streams.keys.lane(self._lane)
-        entry_id = await self._streams.redis.xadd(stream, {"json": encode(self._body)})
+        entry_id = await self._streams.redis.xadd(stream, {"json": encode_request(self._body)})
         self._sent = self._queued = EntryKey(self._lane, os.fsdecode(entry_id))
 
     async def _was_refused(self) -> bool:

@@ -12,10 +12,10 @@ from weakref import WeakSet
 from redis.exceptions import RedisError
 
 from specfleet.client.multiplex import Multiplexer
-from specfleet.client.remote_request import RemoteRequest, encode
+from specfleet.client.remote_request import RemoteRequest
 from specfleet_common.errors import RequestError
 from specfleet_common.grammar.constraint import translate
-from specfleet_common.protocol.entry import read_entry
+from specfleet_common.protocol.entry import read_request
 from specfleet_common.protocol.events import LastEvent
 from specfleet_common.protocol.keys import Lane
 from specfleet_common.protocol.request import Request, is_valid_id
@@ -27,7 +27,7 @@ _GOODBYE_S = 2.0
 
 def check(request: Mapping[str, Any], *, compiles: bool = False) -> Request | RequestError:
     """Makes the fleet's checks that need no model; with `compiles`, those of a constraint too."""
-    checked = read_entry([(b"json", encode(request))]).request
+    checked = read_request(request).request
     if compiles and isinstance(checked, Request) and (constraint := checked.constraint()):
         try:
             translate(constraint)

@@ -95,6 +95,16 @@ def read_entry(fields: Fields, size: int = 0) -> Submission:
     )
 
 
+def encode_request(request: object) -> bytes:
+    """Writes an entry's `json` field. Half a surrogate pair is escaped, to be refused by name."""
+    return json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace")
+
+
+def read_request(request: object) -> Submission:
+    """Reads a request as the fleet would, once it was sent."""
+    return read_entry([(b"json", encode_request(request))])
+
+
 def _read_body(fields: Fields, size: int, body: dict[str, Any]) -> None:
     """Fills `body` as far as possible before it raises, so that an error finds its reader."""
     body.update(

@@ -154,8 +154,7 @@ class DraftStep:
         state, route, costs = self._state, self._route, drafter.member.costs
         if route and route.num_sent:
             return costs(len(state.tokens) - route.num_sent) - costs(1)
-        num_missing = drafter.prefixes.num_missing(state.tokens, state.setup.cache_salt)
-        return costs(max(1, num_missing)) - costs(1)
+        return costs(max(1, drafter.num_uncached(state))) - costs(1)
 
     def _usable(self, tree: TokenTree, draws: list[Draws], limits: TreeLimits) -> Draft:
         vocab_size = self._state.sampling.vocab_size

@@ -70,9 +70,6 @@ class Policy(ABC):
     def _rank(self, worker: RemoteWorker) -> Any:
         """Orders the workers, best first."""
 
-    def _num_uncached(self, worker: RemoteWorker) -> int:
-        return worker.prefixes.num_missing(self._state.tokens, self._state.setup.cache_salt)
-
 
 class MeasuredPolicy(Policy):
     """The default policy, which goes by what passes and hops cost now."""
@@ -130,7 +127,7 @@ class MeasuredPolicy(Policy):
     def _rank(self, worker: RemoteWorker) -> float:
         """Estimates the worker's time that would go by until the request had had its passes."""
         costs = worker.member.costs
-        prefill_s = costs(max(1, self._num_uncached(worker)))
+        prefill_s = costs(max(1, worker.num_uncached(self._state)))
         return prefill_s + self._expected_passes * (worker.load + 1) * costs(1)
 
 
@@ -152,7 +149,7 @@ class FixedPolicy(Policy):
         return TreeLimits.fixed(cheap, most if cheap > 0 and max_depth else 0, max_depth)
 
     def _rank(self, worker: RemoteWorker) -> tuple[int, int]:
-        return worker.load, self._num_uncached(worker)
+        return worker.load, worker.num_uncached(self._state)
 
 
 def choose_policy(fleet: FleetView, state: RequestState) -> Policy:

@@ -8,6 +8,7 @@ from specfleet_orchestrator.routing.exchange import PendingJob
 from specfleet_orchestrator.routing.load import Average, Load
 from specfleet_orchestrator.routing.lockstep import Lockstep
 from specfleet_orchestrator.routing.prefixes import Prefixes
+from specfleet_orchestrator.state import RequestState
 
 # Trials of a drafter that does not pay, and waits for a late one, take this part of the time.
 _TRIAL_SHARE, _LATE_SHARE = 0.01, 0.04
@@ -42,6 +43,10 @@ class RemoteWorker:
 
     def as_load(self, at_least: int = 1) -> Load:
         return Load(self.member.costs, max(at_least, self.load), self.hop_s)
+
+    def num_uncached(self, state: RequestState) -> int:
+        """Estimates how many of a request's tokens are not in this worker's prefix cache."""
+        return self.prefixes.num_missing(state.tokens, state.setup.cache_salt)
 
     def competes_with(self, other: "RemoteWorker") -> bool:
         here, there = self.member.placement, other.member.placement

@@ -7,7 +7,7 @@ from typing import ClassVar, Generic, TypeVar
 
 from specfleet.gateway.endpoints.bodies import HARMLESS, NEUTRAL, REPLACED, Body
 from specfleet_common.errors import RequestError, did_you_mean, invalid, too_large
-from specfleet_common.protocol.entry import read_entry
+from specfleet_common.protocol.entry import read_request
 from specfleet_common.protocol.events import Generated, Json
 from specfleet_common.protocol.request import Request
 from specfleet_common.validation import validate
@@ -103,10 +103,9 @@ def reasoning_fields(part: Generated) -> Json:
 
 def _check(request: Json) -> Request | RequestError:
     try:
-        entry = json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace")
+        return read_request(request).request
     except RecursionError:
         return too_large("body", "is nested too deeply")
-    return read_entry([(b"json", entry)]).request
 
 
 def _seeded(request: Json, index: int) -> Json:
