@@ -71,9 +71,9 @@ def quote(value: object) -> str:
     return _short.repr(value)
 
 
-def did_you_mean(name: str, known: Iterable[str]) -> str:
+def did_you_mean(name: str, known: Iterable[str], likeness: float = 0.5) -> str:
     by_lower = {candidate.lower(): candidate for candidate in known}
-    nearest = difflib.get_close_matches(name[:100].lower(), by_lower, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(name[:100].lower(), by_lower, n=1, cutoff=likeness)
     return f"; did you mean '{by_lower[nearest[0]]}'?" if nearest else ""
 
 

@@ -1,16 +1,59 @@
 """How a request's tokens are chosen, with every default filled in, and what is told of them."""
 
-from collections.abc import Hashable
+from array import array
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import fields
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import Field, PlainSerializer, PlainValidator
 from pydantic.dataclasses import dataclass
 
 # Below this, dividing by the temperature overflows, and the sample is the top token anyway.
 MIN_TEMPERATURE = 1e-5
 
 TokenId = Annotated[int, Field(ge=0)]
+
+
+class LogitBias:
+    """What is added to some tokens' logits. In a message it is a list of pairs.
+
+    It may cover a whole vocabulary, so it is held as two arrays, and hashed once.
+    """
+
+    def __init__(self, tokens: Iterable[int] = (), values: Iterable[float] = ()) -> None:
+        self.tokens = array("q", tokens)
+        self.values = array("d", values)
+        self._key = self.tokens.tobytes() + self.values.tobytes()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __iter__(self) -> Iterator[tuple[int, float]]:
+        return zip(self.tokens, self.values, strict=True)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, LogitBias) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+    @classmethod
+    def of(cls, pairs: Any) -> "LogitBias":
+        if isinstance(pairs, LogitBias):
+            return pairs
+        with suppress(TypeError, ValueError, OverflowError):
+            bias = cls([token for token, _ in pairs], [value for _, value in pairs])
+            if min(bias.tokens, default=0) >= 0:
+                return bias
+        raise ValueError("should be pairs of a token id and a number")
+
+
+def _as_pairs(bias: LogitBias) -> list[tuple[int, float]]:
+    return list(bias)
+
+
+_NO_BIAS = LogitBias()
 
 
 @dataclass(frozen=True)
@@ -26,7 +69,9 @@ class Sampling:
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
-    logit_bias: tuple[tuple[TokenId, float], ...] = ()
+    logit_bias: Annotated[LogitBias, PlainValidator(LogitBias.of), PlainSerializer(_as_pairs)] = (
+        _NO_BIAS
+    )
     min_tokens: int = 0
     end_tokens: tuple[TokenId, ...] = ()  # barred before `min_tokens`
     top_logprobs: int | None = None  # None asks for no log-probabilities at all
@@ -35,6 +80,10 @@ class Sampling:
     @property
     def greedy(self) -> bool:
         return self.temperature < MIN_TEMPERATURE
+
+    @property
+    def penalises(self) -> bool:
+        return bool(self.repetition_penalty != 1 or self.presence_penalty or self.frequency_penalty)
 
     @property
     def rejects(self) -> bool:
@@ -54,6 +103,13 @@ class Logprobs:
 
     chosen: float
     top: list[tuple[TokenId, float]]
+
+
+@dataclass(frozen=True)
+class PromptScore(Logprobs):
+    """The raw model's log-probabilities at one token of a prompt."""
+
+    rank: Annotated[int, Field(ge=1)]  # one more than the number of likelier tokens
 
 
 @dataclass(frozen=True)

@@ -3,12 +3,20 @@
 import difflib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import yaml
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 from pydantic_core import ErrorDetails
 from pydantic_settings import (
     BaseSettings,
@@ -19,10 +27,14 @@ from pydantic_settings import (
 )
 
 from specfleet_common.errors import FatalError, cause, did_you_mean, field_path, first_line, quote
+from specfleet_common.setting_lists import Listed, read_keys, split_list
 
 ENV_PREFIX = "SPECFLEET_"
 LOCAL_REDIS_URL = "redis://localhost:6379"
 MAX_TREE_NODES = 256
+
+_NAMESPACE = r"[A-Za-z0-9_.:{}-]{1,128}"
+
 
 Name = Annotated[str, Field(min_length=1)]
 
@@ -41,9 +53,11 @@ class OrchestratorSettings(_Section):
     max_running: int = Field(64, ge=1)
     max_backlog: int = Field(1024, ge=1)
     lease_s: float = Field(10.0, ge=0.2, le=3600)
-    max_tree_nodes: int = Field(23, ge=0, le=MAX_TREE_NODES)
+    max_tree_nodes: int | None = Field(None, ge=0, le=MAX_TREE_NODES)
     max_jump_tokens: int = Field(64, ge=1, le=4096)
     lookup: bool = True
+    memory_tokens: int = Field(200_000, ge=0, le=10**7)
+    memory_shared: bool = False
     draft_ahead: Literal["auto", "always", "never"] = "auto"
     draft_timeout_s: float = Field(2.0, gt=0)
 
@@ -55,15 +69,16 @@ class WorkerSettings(_Section):
     revision: Name | None = None
     device: str = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    kernel: Literal["auto", "native", "int8", "fp16", "onednn", "portable"] = "auto"
+    kernel: Literal["auto", "native", "triton", "int8", "fp16", "onednn", "portable"] = "auto"
     threads: int | None = Field(None, ge=1, le=1024)
     attention: Literal["auto", "paged", "portable"] = "auto"
     graph_rows: int | None = Field(None, ge=0, le=2048)
+    kv_dtype: Literal["auto", "float32", "float16"] = "auto"
     kv_cache_gb: float | None = Field(None, gt=0)
     kv_cache_fraction: float | None = Field(None, gt=0, le=0.95)
     max_context: int | None = Field(None, ge=2)
     prefill_chunk: int = Field(256, ge=1)
-    prefix_cache: float = Field(0.25, ge=0, le=1)
+    prefix_cache: float = Field(1.0, ge=0, le=1)
 
     @field_validator("device")
     @classmethod
@@ -84,18 +99,22 @@ class WorkerSettings(_Section):
 class DraftSettings(WorkerSettings):
     """The settings under `draft`."""
 
-    model_name: Name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    model_name: Name = "auto"  # or "none"; model/drafters.py chooses
+    quantize: Literal["auto", "none", "int8", "int4"] = "auto"
 
 
 class TargetSettings(WorkerSettings):
     """The settings under `target`."""
 
     model_name: Name = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-    kernel: Literal["auto", "native", "fp16", "onednn", "portable"] = "auto"
+    kernel: Literal["auto", "native", "triton", "fp16", "onednn", "portable"] = "auto"
+    quantize: Literal["int8", "int4"] | None = None
+    lora: Name | None = None
     served_model_name: Name | None = None
     chat_template: Name | None = None
     tree_rows: int | None = Field(None, ge=1)
     tensor_parallel: int = Field(1, ge=1, le=64)
+    same_bits: bool = True
 
 
 class GatewaySettings(_Section):
@@ -103,6 +122,33 @@ class GatewaySettings(_Section):
 
     host: Name = "127.0.0.1"
     port: int = Field(8000, ge=0, le=65535)
+    namespaces: Listed = None
+    cors_origins: Listed = None
+    api_keys: Listed = Field(None, repr=False)
+
+    @field_validator("namespaces")
+    @classmethod
+    def _usable_names(cls, names: str | None) -> str | None:
+        if wrong := [name for name in split_list(names) if not re.fullmatch(_NAMESPACE, name)]:
+            raise ValueError(f"each should match {_NAMESPACE}, got {quote(wrong[0])}")
+        return names
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _whole_origins(cls, origins: str | None) -> str | None:
+        for origin in split_list(origins):
+            if not re.fullmatch(r"\*|[A-Za-z][A-Za-z0-9+.-]*://[^/*\s]+/?", origin):
+                raise ValueError(f"each should be * or like https://host:port, got {quote(origin)}")
+        return origins
+
+    @field_validator("api_keys")
+    @classmethod
+    def _named_keys(cls, keys: str | None) -> str | None:
+        read_keys(keys)
+        return keys
+
+    def tenants_by_key(self) -> dict[str, str]:
+        return read_keys(self.api_keys)
 
 
 class RedisSettings(BaseSettings):
@@ -119,14 +165,15 @@ class RedisSettings(BaseSettings):
     )
 
     redis_url: str | None = Field(None, repr=False)
-    namespace: str = Field("specfleet", pattern=r"^[A-Za-z0-9_.:{}-]{1,128}$")
+    namespace: str = Field("specfleet", pattern=f"^{_NAMESPACE}$")
 
     @field_validator("redis_url")
     @classmethod
     def _known_scheme(cls, url: str | None) -> str | None:
-        if url is None or url.startswith(("redis://", "rediss://", "unix://")):
+        schemes = ("redis://", "rediss://", "unix://", "redis+sentinel://", "rediss+sentinel://")
+        if url is None or url.startswith(schemes):
             return url
-        raise ValueError("should start with redis://, rediss:// or unix://")
+        raise ValueError(f"should start with {', '.join(schemes[:-1])} or {schemes[-1]}")
 
 
 class Settings(RedisSettings):
@@ -137,6 +184,8 @@ class Settings(RedisSettings):
     member_ttl_s: float = Field(6.0, ge=0.5, le=3600)
     drain_s: float = Field(20.0, ge=0, le=3600)
     data_dir: Path | None = None
+    cache_dir: Path | None = None
+    cache_gb: float = Field(32.0, ge=0, le=10**6)
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["console", "json"] = "console"
     trace_file: Path | None = None

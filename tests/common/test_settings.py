@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from specfleet.cli import app
+from specfleet.cli import make_app
 from specfleet.cli.flags import SHARED, UP
 from specfleet_common.errors import FatalError
 from specfleet_common.settings import load_settings, setting_paths, unknown_variables
@@ -24,7 +24,7 @@ def test_flags_beat_the_environment_which_beats_the_file(tmp_path, monkeypatch):
     assert settings.target.model_name == "flag"
     assert (settings.namespace, settings.target.threads) == ("env", 5)
     assert (settings.result_ttl_s, settings.target.device) == (7, "cpu")
-    assert settings.draft.model_name == "HuggingFaceTB/SmolLM2-135M-Instruct"
+    assert settings.draft.model_name == "auto"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -129,5 +129,5 @@ def test_the_manual_lists_exactly_the_settings_with_their_flags_and_every_comman
     assert set(listed) == set(setting_paths())
     for path, (flag, _) in (SHARED | UP).items():
         assert f"`{flag}`" in listed[path]
-    for command in app.registered_commands:
+    for command in make_app().registered_commands:
         assert re.search(rf"^\|[^|]*`(specfleet )?{command.name}\b", manual, re.MULTILINE)

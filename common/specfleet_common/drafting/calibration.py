@@ -3,7 +3,7 @@
 from collections import defaultdict, deque
 from dataclasses import dataclass
 
-from specfleet_common.drafting.lookup import MATCHES
+from specfleet_common.drafting.lookup import LONG_MATCH, MATCHES
 
 _NUM_BINS = 10
 # What is believed of a guess beforehand counts as this many outcomes.
@@ -24,11 +24,23 @@ class Guess:
 
 
 @dataclass
-class _Tally:
+class Tally:
     """How often one kind of guess has come true of late."""
 
     hits: float = 0.0
     trials: float = 0.0
+
+    def add(self, is_hit: bool) -> None:
+        self.hits = _DECAY * self.hits + is_hit
+        self.trials = _DECAY * self.trials + 1
+
+    def rate(self, prior: float, least_misses: float = 0.0) -> float:
+        """Estimates the hit rate. The prior weighs enough to hold `least_misses`.
+
+        A few hits say little about a rate near 1, on which a long chain's length depends.
+        """
+        weight = max(_PRIOR_WEIGHT, least_misses and least_misses / (1 - prior))
+        return (self.hits + weight * prior) / (self.trials + weight)
 
 
 class Calibration:
@@ -39,7 +51,7 @@ class Calibration:
     """
 
     def __init__(self) -> None:
-        self._tallies: defaultdict[tuple[int, ...], _Tally] = defaultdict(_Tally)
+        self._tallies: defaultdict[tuple[int, ...], Tally] = defaultdict(Tally)
         self._best_chances = deque([0.95, 0.65], maxlen=_RECENT_NODES)
 
     def expect(self, best_chance: float) -> None:
@@ -53,18 +65,15 @@ class Calibration:
 
     def chance(self, guess: Guess) -> float:
         prior = 1 - (1 - guess.confidence) * (1 - MATCHES.get(guess.match, 0.0))
-        tally = self._tally(guess)
-        return (tally.hits + _PRIOR_WEIGHT * prior) / (tally.trials + _PRIOR_WEIGHT)
+        return self._tally(guess).rate(prior)
 
     def record(self, guesses: list[Guess], token: int) -> None:
         for guess in guesses:
-            tally = self._tally(guess)
-            tally.hits = _DECAY * tally.hits + (guess.token == token)
-            tally.trials = _DECAY * tally.trials + 1
+            self._tally(guess).add(guess.token == token)
 
-    def _tally(self, guess: Guess) -> _Tally:
+    def _tally(self, guess: Guess) -> Tally:
         if guess.rank is None:
             return self._tallies[guess.match, guess.lookup_only]
         # Later ranks have small confidences, so their bins are narrower.
         level = int(guess.confidence * (guess.rank + 1) * _NUM_BINS)
-        return self._tallies[guess.rank, level, guess.match > 1]
+        return self._tallies[guess.rank, level, guess.match > 1, guess.match >= LONG_MATCH]

@@ -16,16 +16,22 @@ class CostCurve:
     seconds: Annotated[tuple[float, ...], Field(min_length=2)]
 
     @classmethod
-    def fit(cls, points: Iterable[tuple[int, float]]) -> "CostCurve":
+    def fit(cls, points: Iterable[tuple[int, float]], expert_rows: int = 1) -> "CostCurve":
         """Fits the highest curve under `points` along which no row is cheaper than the one before.
 
         Noise only ever adds time, and rising prices are what lets a tree grow a node at a time.
+        But a mixture's first rows are the dearest, since each may bring new experts to read. So up
+        to `expert_rows` the curve goes through the points.
         """
         hull: list[tuple[int, float]] = []
         ordered = sorted(points)
         for index, (rows, _) in enumerate(ordered):
             point = rows, min(seconds for _, seconds in ordered[index:])
-            while len(hull) > 1 and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], point):
+            while (
+                len(hull) > 1
+                and hull[-1][0] > expert_rows
+                and _slope(hull[-2], hull[-1]) >= _slope(hull[-1], point)
+            ):
                 hull.pop()
             hull.append(point)
         return cls(tuple(rows for rows, _ in hull), tuple(seconds for _, seconds in hull))

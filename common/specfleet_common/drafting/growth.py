@@ -30,7 +30,7 @@ class TreeBuilder:
         self.candidates = TokenTree()
         self.limits = limits
         self._setup = setup
-        self._calibration = calibration
+        self.calibration = calibration
         self._lookup = lookup
         self._states = {ROOT: grammar} if grammar else {}
         self._reach = {ROOT: 1.0}  # the chance that the target gets to a node
@@ -49,6 +49,9 @@ class TreeBuilder:
             parent = self.path_tokens(self.candidates.parents[node])
             self._path_tokens[node] = (*parent, self.candidates.tokens[node])
         return self._path_tokens[node]
+
+    def reach(self, node: int) -> float:
+        return self._reach[node]
 
     def frontier(self) -> list[int]:
         """Gives the nodes that want guesses, likeliest first. Forced text is stepped over."""
@@ -73,7 +76,7 @@ class TreeBuilder:
         limits = self.limits
         nodes = self.frontier()[: self.limits.step_nodes]
         floor = self._floor(self._best())
-        gains = [self._calibration.gain(self._reach[node], floor) for node in nodes]
+        gains = [self.calibration.gain(self._reach[node], floor) for node in nodes]
         gains = [gain for gain in gains if gain > limits.step_price / limits.step_nodes / 2]
         return nodes[: len(gains)] if sum(gains) >= limits.step_price else []
 
@@ -106,12 +109,12 @@ class TreeBuilder:
                 replace(same[0] if same else copied, match=copied.match, lookup_only=not was_asked)
             )
         self._extended[node] = guesses
-        chances = [self._calibration.chance(guess) for guess in guesses]
+        chances = [self.calibration.chance(guess) for guess in guesses]
         total = max(1.0, sum(chances))
         for guess, chance in zip(guesses, chances, strict=True):
-            self._add(node, guess.token, chance / total)
+            self._add(node, guess.token, chance / total, "lookup" if guess.rank is None else "")
         if was_asked:
-            self._calibration.expect(max(chances) / total)
+            self.calibration.expect(max(chances) / total)
 
     def extend_by_lookup(self) -> None:
         while nodes := self.frontier():
@@ -124,11 +127,12 @@ class TreeBuilder:
     def learn(self, committed: list[int]) -> None:
         """Scores the guesses against the tokens that really followed the root."""
         for node, token in zip([ROOT, *self.candidates.follow(committed)], committed, strict=False):
-            self._calibration.record(self._extended.get(node, []), token)
+            self.calibration.record(self._extended.get(node, []), token)
 
-    def _add(self, parent: int, token: int, chance: float) -> None:
+    def _add(self, parent: int, token: int, chance: float, source: str = "") -> None:
         node = self.candidates.add(parent, token)
         self.candidates.logprobs[node] = math.log(max(chance, 1e-9))
+        self.candidates.sources[node] = source
         self._reach[node] = self._reach[parent] * chance
 
     def _best(self) -> list[int]:

@@ -25,6 +25,7 @@ class TreeLimits:
     max_depth: Annotated[int, Field(ge=0)]
     step_price: float = 2 * CHEAP
     step_nodes: Annotated[int, Field(ge=1)] = 4  # so many rows of a draft step cost another step
+    round_price: float | None = None  # of a round with no tree, where a long match needs it
 
     @classmethod
     def fixed(cls, cheap_nodes: int, max_nodes: int, max_depth: int) -> "TreeLimits":

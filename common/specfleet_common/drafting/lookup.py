@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Sequence
 
+from specfleet_common.drafting.sources import Hint
+
 # The lengths that are matched, longest first, and how often such a match is right at first.
-MATCHES = {8: 0.85, 4: 0.65, 3: 0.5, 2: 0.3, 1: 0.12}
+MATCHES = {32: 0.975, 16: 0.93, 8: 0.85, 4: 0.65, 3: 0.5, 2: 0.3, 1: 0.12}
+LONG_MATCH = 16
 _LONGEST = max(MATCHES)
 
 
@@ -31,9 +34,16 @@ class Lookup:
 
     def guess(self, path: Sequence[int], allows: Callable[[int], bool]) -> tuple[int, int] | None:
         """Gives what last followed the longest match of the context and `path`, and its length."""
-        recent = (*self._recent, *path)
+        recent = (*self._recent, *path[-_LONGEST:])
         for length in MATCHES:
             token = self._next.get(hash(recent[-length:])) if length <= len(recent) else None
             if token is not None and allows(token):
                 return token, length
         return None
+
+    def hints(self, path: Sequence[int], allows: Callable[[int], bool]) -> list[Hint]:
+        """Gives its guess as a `Hinter` does. The level is the length of the match."""
+        if (found := self.guess(path, allows)) is None:
+            return []
+        token, length = found
+        return [Hint(token, "lookup", length, MATCHES[length])]

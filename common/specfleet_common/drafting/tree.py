@@ -1,9 +1,14 @@
 """The token tree: guesses at what follows the last committed token."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from specfleet_common.grammar.state import GrammarState
+
 ROOT = -1
+
+TokenPath = tuple[int, ...]  # the tokens from the root to a node
 
 
 @dataclass
@@ -18,9 +23,12 @@ class TokenTree:
     parents: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)  # of being accepted, if the parent is
     forced: list[bool] = field(default_factory=list)
+    sources: list[str] = field(default_factory=list)  # a `Source`, or "" for the tree's maker
 
     def __post_init__(self) -> None:
-        if not len(self.tokens) == len(self.parents) == len(self.logprobs) == len(self.forced):
+        self.sources = self.sources or [""] * len(self)
+        arrays = self.parents, self.logprobs, self.forced, self.sources
+        if any(len(array) != len(self) for array in arrays):
             raise ValueError("a tree's arrays differ in length")
         if any(not ROOT <= parent < node for node, parent in enumerate(self.parents)):
             raise ValueError("a tree's node comes before its parent")
@@ -32,7 +40,9 @@ class TokenTree:
     def __len__(self) -> int:
         return len(self.tokens)
 
-    def add(self, parent: int, token: int, logprob: float = 0.0, forced: bool = False) -> int:
+    def add(
+        self, parent: int, token: int, logprob: float = 0.0, forced: bool = False, source: str = ""
+    ) -> int:
         """Gives the child of `parent` that carries `token`, and makes it if there is none."""
         if not ROOT <= parent < len(self):
             raise ValueError(f"the tree has no node {parent}")
@@ -42,6 +52,7 @@ class TokenTree:
         self.parents.append(parent)
         self.logprobs.append(logprob)
         self.forced.append(forced)
+        self.sources.append(source)
         return len(self) - 1
 
     def child(self, parent: int, token: int) -> int | None:
@@ -65,6 +76,23 @@ class TokenTree:
     def depth(self, node: int) -> int:
         return len(self.path(node))
 
+    def depths(self) -> list[int]:
+        depths: list[int] = []
+        for parent in self.parents:
+            depths.append(1 if parent == ROOT else depths[parent] + 1)
+        return depths
+
+    def states(self, root: GrammarState) -> list[GrammarState]:
+        """Gives the grammar's state at the root, and then at each node."""
+        states = [root]
+        for token, parent in zip(self.tokens, self.parents, strict=True):
+            states.append(states[parent + 1].after(token))
+        return states
+
+    def chance(self, node: int) -> float:
+        """Gives the chance that a node is accepted if its parent is, whatever a worker sent."""
+        return math.exp(min(0.0, self.logprobs[node]))
+
     def follow(self, tokens: Iterable[int]) -> list[int]:
         """Gives the path that carries the longest possible start of `tokens`."""
         nodes: list[int] = []
@@ -80,9 +108,7 @@ class TokenTree:
         moved = {ROOT: ROOT}
         for node in sorted(nodes):
             if (parent := moved.get(self.parents[node])) is not None:
-                moved[node] = tree.add(
-                    parent, self.tokens[node], self.logprobs[node], self.forced[node]
-                )
+                moved[node] = self._copy(node, tree, parent)
         return tree
 
     def under(self, top: int, end: int | None = None) -> tuple["TokenTree", list[int]]:
@@ -91,10 +117,12 @@ class TokenTree:
         moved = {top: ROOT}
         for node in range(top + 1, len(self) if end is None else end):
             if (parent := moved.get(self.parents[node])) is not None:
-                moved[node] = tree.add(
-                    parent, self.tokens[node], self.logprobs[node], self.forced[node]
-                )
+                moved[node] = self._copy(node, tree, parent)
         return tree, list(moved)[1:]
+
+    def _copy(self, node: int, tree: "TokenTree", parent: int) -> int:
+        token, logprob = self.tokens[node], self.logprobs[node]
+        return tree.add(parent, token, logprob, self.forced[node], self.sources[node])
 
 
 def ancestry(parents: list[int]) -> list[list[bool]]:

@@ -1,9 +1,7 @@
-"""Compiles grammars for one tokenizer, and keeps the recent ones."""
+"""Compiles grammars for one tokenizer, and words llguidance's refusals."""
 
 import json
 import re
-import threading
-from collections import OrderedDict
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,11 +9,8 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from specfleet_common.errors import RequestError, first_line, invalid, too_large
 from specfleet_common.grammar.constraint import blaming
-from specfleet_common.grammar.openers import Openers
-from specfleet_common.grammar.state import GrammarSpec, GrammarState
-
-MAX_CACHED_GRAMMARS = 128
-MAX_CACHED_BYTES = 16 * 2**20  # of source, which stands in for the size of the matchers
+from specfleet_common.grammar.gbnf.rules import Vocabulary
+from specfleet_common.model.markup import is_markup, is_web_tag
 
 # A row holds an item for each optional property that may come next.
 _LIMITS = LLParserLimits(max_items_in_row=30_000, step_max_items=200_000, verbose_errors=False)
@@ -27,59 +22,41 @@ _BYTE_TOKEN = re.compile(r"<0x[0-9A-F]{2}>")
 
 
 class GrammarCompiler:
-    """Compiles grammars for one tokenizer, and caches their matchers.
+    """Compiles grammars for one tokenizer, in this process and with no limit on time or memory.
 
-    It is safe to share between threads. Compiling releases the GIL and holds no lock.
+    A role has its `GrammarPool` do that in a child. `tokenizer` may be what `describe` gave.
     """
 
     def __init__(self, tokenizer: Any, vocab_size: int, eos_tokens: Sequence[int]) -> None:
-        self._model_tokenizer = tokenizer
-        self._vocab_size = vocab_size
-        self._eos_tokens = list(eos_tokens)
-        self._tokenizer: LLTokenizer | None = None
-        self._openers: Openers | None = None
-        self._tokenizer_lock = threading.Lock()
-        self._cache: OrderedDict[str, LLMatcher] = OrderedDict()
-        self._cache_lock = threading.Lock()
+        self.all_tokens = (1 << vocab_size) - 1
+        self.vocabulary = Vocabulary(vocab_size, tuple(eos_tokens), self._find_token)
+        self._tokenizer: LLTokenizer | str
+        self._added_tokens: dict[str, int] = {}
+        try:
+            self._tokenizer, self._added_tokens = _read_tokenizer(
+                describe(tokenizer), vocab_size, list(eos_tokens)
+            )
+        except ValueError as error:
+            self._tokenizer = f"this model cannot give structured output: {error}"
+        self._last: tuple[str, LLMatcher] | None = None
 
     @property
     def tokenizer(self) -> LLTokenizer:
-        with self._tokenizer_lock:
-            if self._tokenizer is None:
-                self._tokenizer = self._build_tokenizer()
-            return self._tokenizer
-
-    def start(self, spec: GrammarSpec, field: str = "grammar") -> GrammarState:
-        matcher = self.compile(spec.source, field)
-        if spec.is_fixed_json and self._openers is None:
-            self._openers = Openers(self.tokenizer)
-        openers = self._openers if spec.is_fixed_json else None
-        return GrammarState(spec, matcher, spec.reasoning, openers)
+        if isinstance(self._tokenizer, str):
+            raise RequestError("invalid_request", self._tokenizer)
+        return self._tokenizer
 
     def compile(self, source: str, field: str = "grammar") -> LLMatcher:
         """Returns a matcher at its start, which shares no state with any other."""
-        with self._cache_lock:
-            matcher = self._cache.get(source)
-            if matcher is not None:
-                self._cache.move_to_end(source)
-        if matcher is None:
-            matcher = self._build_matcher(source, field)
-            self._remember(source, matcher)
-        return matcher.deep_copy()
+        if not (last := self._last) or last[0] != source:
+            last = self._last = source, self._build_matcher(source, field)
+        return last[1].deep_copy()
 
-    def _build_tokenizer(self) -> LLTokenizer:
-        refused = "this model cannot give structured output"
-        if not self._eos_tokens:
-            raise RequestError("invalid_request", f"{refused}: it has no end-of-sequence token")
-        try:
-            spec = json.loads(self._model_tokenizer.backend_tokenizer.to_str())
-            spec["padding"] = spec["truncation"] = None
-            _hide_special_tokens(spec)
-            size = max(self._vocab_size, max(self._model_tokenizer.get_vocab().values()) + 1)
-            return LLTokenizer(json.dumps(spec), n_vocab=size, eos_token=self._eos_tokens)
-        except (AttributeError, ValueError) as error:
-            why = f"llguidance cannot read its tokenizer ({first_line(error)[:200]})"
-            raise RequestError("invalid_request", f"{refused}: {why}") from None
+    def _find_token(self, text: str) -> int | None:
+        if text in self._added_tokens:
+            return self._added_tokens[text]
+        tokens = self.tokenizer.tokenize_str(text)
+        return tokens[0] if len(tokens) == 1 else None
 
     def _build_matcher(self, source: str, field: str) -> LLMatcher:
         with blaming(field):
@@ -92,12 +69,61 @@ class GrammarCompiler:
             raise _refusal(probe.get_error(), field, source.startswith('{"grammars": [{"name"'))
         return matcher
 
-    def _remember(self, source: str, matcher: LLMatcher) -> None:
-        with self._cache_lock:
-            cache = self._cache
-            cache.setdefault(source, matcher)
-            while len(cache) > MAX_CACHED_GRAMMARS or sum(map(len, cache)) > MAX_CACHED_BYTES:
-                cache.popitem(last=False)
+
+def describe(tokenizer: Any) -> str:
+    """Gives a tokenizer as the JSON of a tokenizer.json, or nothing if it has no such form."""
+    if isinstance(tokenizer, str):
+        return tokenizer
+    backend = getattr(tokenizer, "backend_tokenizer", None)
+    return backend.to_str() if backend else ""
+
+
+def failure(report: str) -> RequestError:
+    """Words the report of a matcher that has failed on its way."""
+    why = next(iter(report.splitlines()), "it allows no token")[:200]
+    return RequestError("too_large" if _names_a_limit(why) else "invalid_request", why)
+
+
+def _read_tokenizer(
+    text: str, vocab_size: int, eos_tokens: list[int]
+) -> tuple[LLTokenizer, dict[str, int]]:
+    """Gives the tokenizer, and the ids of its added tokens by the names that it no longer knows."""
+    if not eos_tokens:
+        raise ValueError("it has no end-of-sequence token")
+    try:
+        spec = json.loads(text)
+        spec["padding"] = spec["truncation"] = None
+        added = {token["content"]: token["id"] for token in spec["added_tokens"]}
+        _free_web_tags(spec, eos_tokens)
+        _hide_special_tokens(spec)
+        vocab = spec["model"]["vocab"]
+        ids = [*(vocab.values() if isinstance(vocab, dict) else range(len(vocab)))]
+        ids += [token["id"] for token in spec["added_tokens"]]
+        size = max(vocab_size, max(ids) + 1)
+        return LLTokenizer(json.dumps(spec), n_vocab=size, eos_token=eos_tokens), added
+    except (LookupError, ValueError) as error:
+        why = first_line(error)[:200]
+        raise ValueError(f"llguidance cannot read its tokenizer ({why})") from None
+
+
+def _free_web_tags(spec: dict[str, Any], eos_tokens: list[int]) -> None:
+    """Makes ordinary tokens of tags such as `<table>`.
+
+    llguidance takes any added token in angle brackets for a special one, which no text can match.
+    """
+    added = spec["added_tokens"]
+    spec["added_tokens"] = [
+        token
+        for token in added
+        if token["special"] or token["id"] in eos_tokens or not is_web_tag(token["content"])
+    ]
+    if len(spec["added_tokens"]) == len(added):
+        return
+    # Added tokens that the vocabulary lacks are numbered from its end, so it must hold them all.
+    if isinstance(vocab := spec["model"]["vocab"], dict):
+        vocab |= {token["content"]: token["id"] for token in added}
+    else:
+        vocab += [[token["content"], 0.0] for token in added if token["id"] >= len(vocab)]
 
 
 def _hide_special_tokens(spec: dict[str, Any]) -> None:
@@ -105,9 +131,7 @@ def _hide_special_tokens(spec: dict[str, Any]) -> None:
     renamed = {}
     for token in spec["added_tokens"]:
         name = token["content"]
-        # llguidance takes any added token in angle brackets for a special one.
-        bracketed = name.startswith("<") and name.endswith(">")
-        if (token["special"] or bracketed) and not _BYTE_TOKEN.fullmatch(name):
+        if (token["special"] or is_markup(name)) and not _BYTE_TOKEN.fullmatch(name):
             renamed[name] = f"<\ufdd0{token['id']}\ufdd0>"  # U+FDD0 is reserved for internal use
             token.update(content=renamed[name], special=True)
     model = spec["model"]
@@ -123,14 +147,14 @@ def _hide_special_tokens(spec: dict[str, Any]) -> None:
         ]
 
 
-def _refusal(text: str, field: str, is_regex: bool) -> RequestError:
+def _refusal(text: str, field: str, is_generated: bool) -> RequestError:
     """Cuts llguidance's report, which can quote the whole grammar, down to one line."""
     lines = text.strip().splitlines() or ["cannot be compiled"]
     why = lines[0]
     place = ""
     if position := _POSITION.match(why):
         why = why[position.end() :]
-        place = "" if is_regex else f"line {position[1]}, column {position[2]}: "
+        place = "" if is_generated else f"line {position[1]}, column {position[2]}: "
     if "regex parse error" in why:
         why = next((line[7:] for line in lines if line.startswith("error: ")), why)
         caret = next((line.index("^") for line in lines[2:3] if "^" in line), None)
@@ -141,7 +165,11 @@ def _refusal(text: str, field: str, is_regex: bool) -> RequestError:
         return too_large(field, f"{place}is too complex to compile")
     if "u16::MAX" in why:
         return too_large(field, f"{place}has too many symbols")
-    # Quoted text is the author's, and says nothing about the kind of failure.
-    refuse = too_large if _TOO_LARGE.search(re.sub(r'".*"|/.*/', "", why)) else invalid
+    refuse = too_large if _names_a_limit(why) else invalid
     why = why if len(why) <= 240 else f"{why[:160]}...{why[-77:]}"
     return refuse(field, place + why)
+
+
+def _names_a_limit(why: str) -> bool:
+    # Quoted text is the author's, and says nothing about the kind of failure.
+    return bool(_TOO_LARGE.search(re.sub(r'".*"|/.*/', "", why)))

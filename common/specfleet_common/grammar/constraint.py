@@ -11,8 +11,10 @@ from typing import Any, Literal
 from llguidance import regex_to_lark
 
 from specfleet_common.errors import RequestError, first_line, quote
+from specfleet_common.grammar.gbnf.reader import is_gbnf
+from specfleet_common.grammar.gbnf.rules import Vocabulary
+from specfleet_common.grammar.gbnf.writer import gbnf_to_lark
 from specfleet_common.grammar.lark import read_grammar
-from specfleet_common.grammar.limits import check_regex
 from specfleet_common.grammar.schema.rewrite import rewrite_schema
 
 MAX_GRAMMAR_BYTES = 2**20
@@ -36,11 +38,14 @@ class Constraint:
     json_whitespace: Literal["fixed", "flexible"] = "fixed"
 
 
-def translate(constraint: Constraint) -> str:
-    """Returns a constraint's grammar source. It is always the same, so it can key a cache."""
+def translate(constraint: Constraint, vocabulary: Vocabulary | None = None) -> str:
+    """Returns a constraint's grammar source. It is always the same, so it can key a cache.
+
+    Without a `vocabulary`, the source of GBNF that names tokens is good only as a check.
+    """
     with blaming(constraint.field):
         check_size(constraint.value)
-        return source_of(_grammar(constraint))
+        return source_of(_grammar(constraint, vocabulary))
 
 
 @contextmanager
@@ -54,8 +59,9 @@ def blaming(field: str) -> Iterator[None]:
         raise RequestError("too_large", "is nested too deeply", field) from None
 
 
-def source_of(grammar: dict[str, Any]) -> str:
-    source = json.dumps({"grammars": [grammar]}, ensure_ascii=False)
+def source_of(*grammars: dict[str, Any]) -> str:
+    """The first is the grammar. It can refer to each of the others as `@name`."""
+    source = json.dumps({"grammars": grammars}, ensure_ascii=False)
     if len(source) > MAX_SOURCE_BYTES:
         raise RequestError("too_large", f"expands to over {MAX_SOURCE_BYTES:,} bytes")
     return source
@@ -77,7 +83,7 @@ def check_size(value: Any) -> None:
         raise RequestError("too_large", f"has {size:,} bytes; the limit is {MAX_GRAMMAR_BYTES:,}")
 
 
-def _grammar(constraint: Constraint) -> dict[str, Any]:
+def _grammar(constraint: Constraint, vocabulary: Vocabulary | None) -> dict[str, Any]:
     value = constraint.value
     json_schema = partial(styled_schema, whitespace=constraint.json_whitespace)
     if constraint.kind == "json_schema":
@@ -89,10 +95,11 @@ def _grammar(constraint: Constraint) -> dict[str, Any]:
     if constraint.kind == "regex":
         if (len(value) - len(value.rstrip("\\"))) % 2:
             raise RequestError("invalid_request", "ends in a backslash that escapes nothing")
-        check_regex(value)
-        # The name tells the compiler that positions count from the start of the regex.
+        # A name tells the compiler that the lines of this Lark are not the author's.
         body = f"/{regex_to_lark(value, 'dw')}/" if value else '""'
         return {"name": "regex", "lark_grammar": f"start: {body}"}
+    if is_gbnf(value):
+        return {"name": "gbnf", "lark_grammar": gbnf_to_lark(value, vocabulary)}
     return {"lark_grammar": read_grammar(value, json_schema)}
 
 

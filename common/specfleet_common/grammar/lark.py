@@ -1,83 +1,46 @@
-"""Reads Lark and GBNF grammars, and refuses what llguidance would take but never finish."""
+"""Reads Lark grammars, and refuses rules that no text could finish."""
 
 import json
 import re
 from collections.abc import Callable, Iterator
-from itertools import accumulate, pairwise
+from itertools import pairwise
 from typing import Any
 
-from llguidance.gbnf_to_lark import GrammarParser, RegexNode, RuleRefNode, resolve
-
 from specfleet_common.errors import ErrorCode, RequestError, first_line, quote
-from specfleet_common.grammar.limits import MAX_REGEX_PARTS, check_depth, check_regex, productive
+from specfleet_common.grammar.limits import check_depth, productive
 
-_GBNF = re.compile(r"(?:\s|#[^\n]*+)*+[\w-]+\s*::=")
 _TOKEN = re.compile(
     r"""(?P<skip>[ \t\r]+|(?://|\#)[^\n]*)
     |"(?:\\.|[^"\\\n])*+"?i?|/(?:\\.|[^/\\])*+/?[imslux]*
     |<[^<>\s]++>|->|%?[\w-]+|\{[\d,\s]*+\}|::|.""",
     re.VERBOSE | re.DOTALL,
 )
-_GBNF_NAMES = {"root": "gbnf-root", "start": "gbnf-start"}
-_GBNF_ESCAPE = re.compile(r"\\(?:x([0-9a-fA-F]{2})|u([0-9a-fA-F]{4})|U([0-9a-fA-F]{8})|.)")
 
 
 def read_grammar(text: str, json_schema: Callable[[Any], dict[str, Any]]) -> str:
-    """Checks a grammar and returns it as Lark. Each `%json` schema goes through `json_schema`."""
-    if _GBNF.match(text):
-        text = _from_gbnf(text)
+    """Checks a grammar, and returns it with each `%json` schema put through `json_schema`."""
     pieces, tokens = [], []
     for piece, token in _scan(text, json_schema):
         pieces.append(piece)
         tokens += [token] if token else []
     rules = _rules(tokens)
-    uses = {name: [token for token in body if token in rules] for name, body in rules.items()}
-    for name, body in rules.items():
-        check_regex("".join('""' if token[0] == '"' else token for token in body))
-        if len(uses[name]) > MAX_REGEX_PARTS:
-            why = f"rule {quote(name)} names other rules over {MAX_REGEX_PARTS:,} times"
-            raise RequestError("too_large", why)
-    # A bracket takes far less stack than a step from one schema to the next.
-    check_depth(uses, {name: _nesting(body) / 4 for name, body in rules.items()})
+    check_depth({name: [used for used in body if used in rules] for name, body in rules.items()})
     if "::" not in tokens and "%lark" not in tokens:  # it cannot follow parameters or inner scopes
         _check_rules_end(rules)
     return "".join(pieces)
 
 
-def _from_gbnf(text: str) -> str:
-    def character(match: re.Match[str]) -> str:
-        code = int(match[1] or match[2] or match[3] or "0", 16)
-        # The converter garbles the long escapes, so they become the character or a short one.
-        if code > 0xFF:
-            return chr(code)
-        return f"\\x{code:02x}" if match[2] or match[3] else match[0]
-
-    try:
-        text = _GBNF_ESCAPE.sub(character, text)
-        text.encode()
-        rules = GrammarParser().parse(text + "\n")
-        if "root" not in rules:
-            raise ValueError("there is no rule named 'root'")
-        for rule in rules.values():
-            rule.comment = ""
-            nodes = [rule.alternatives]
-            for node in nodes:
-                nodes += node.children()
-                if isinstance(node, RegexNode) and node.rx == ".":
-                    node.rx = "(?s:.)"
-                elif isinstance(node, RuleRefNode):
-                    node.name = _GBNF_NAMES.get(node.name, node.name)
-            rule.name = _GBNF_NAMES.get(rule.name, rule.name)
-        # With the author's root one level down, a grammar without recursion becomes a single
-        # terminal. Between terminals the lexer is greedy, which GBNF is not.
-        top = GrammarParser().parse(f"root ::= {_GBNF_NAMES['root']}\n")
-        rules = top | {rule.name: rule for rule in rules.values()}
-        resolve(rules)
-        return "\n".join(map(str, rules.values()))
-    except RecursionError:
-        raise
-    except Exception as error:  # the converter raises bare Exceptions
-        raise RequestError("invalid_request", f"GBNF: {first_line(error)[:200]}") from None
+def as_one_terminal(text: str) -> str | None:
+    """Makes a terminal of each rule. None if it is one already, or if it needs its rules."""
+    pieces = list(_scan(text, lambda schema: schema))
+    rules = _rules([token for _, token in pieces if token])
+    names = {name: f"RULE_{place}_" for place, name in enumerate(rules) if name.islower()}
+    if "start" not in names or (len(names), len(rules["start"])) == (1, 1):
+        return None
+    if any(piece[0] == "%" and piece != "%import" for piece, _ in pieces):
+        return None
+    renamed = "".join(names.get(token, piece) for piece, token in pieces)
+    return f"start: {names['start']}\n" + re.sub(r"(?m)^[?!](?=RULE_)", "", renamed)
 
 
 def _scan(text: str, json_schema: Callable[[Any], dict[str, Any]]) -> Iterator[tuple[str, str]]:
@@ -122,11 +85,6 @@ def _rules(tokens: list[str]) -> dict[str, list[str]]:
             name = line[1] if line[0] in ("?", "!") else line[0]
             rules.setdefault(name, []).extend(line[line.index(":") + 1 :])
     return rules
-
-
-def _nesting(tokens: list[str]) -> int:
-    steps = ((token in ("(", "[")) - (token in (")", "]")) for token in tokens)
-    return max(accumulate(steps), default=0)
 
 
 def _check_rules_end(rules: dict[str, list[str]]) -> None:

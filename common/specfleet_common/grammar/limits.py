@@ -1,6 +1,5 @@
-"""Bounds what llguidance does not: its stack's depth, its regexes' size, endless recursion."""
+"""Checks how a grammar's rules refer to each other: in how long a chain, and whether they end."""
 
-import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import TypeVar
@@ -8,25 +7,12 @@ from typing import TypeVar
 from specfleet_common.errors import RequestError
 
 MAX_CHAIN = 500
-MAX_REGEX_PARTS = 4_000
 
 Rule = TypeVar("Rule")
 
-_COSTLY = re.compile(r"(?<![(\\])[?*]|\{\s*[0,]|[(|:]\||\|\)|\\[pPwWdD]")
 
-
-def check_regex(regex: str) -> None:
-    """Refuses a costly regex.
-
-    Memory grows with the square of its optional parts, and by kilobytes for a Unicode class.
-    """
-    if len(_COSTLY.findall(regex)) > MAX_REGEX_PARTS:
-        why = f"has over {MAX_REGEX_PARTS:,} optional parts and classes in one regex or rule"
-        raise RequestError("too_large", why)
-
-
-def check_depth(graph: Mapping[str, Collection[str]], extra: Mapping[str, float]) -> None:
-    """Refuses too long a chain of rules, each of which counts as one plus its `extra`.
+def check_depth(graph: Mapping[str, Collection[str]]) -> None:
+    """Refuses too long a chain of rules that refer to each other.
 
     Rules that reach each other count in full, because one path may visit them all.
     """
@@ -37,12 +23,12 @@ def check_depth(graph: Mapping[str, Collection[str]], extra: Mapping[str, float]
     # Kosaraju's algorithm, which meets each group of mutually recursive rules after its users.
     seen: set[str] = set()
     order = [found for name in graph for found in _postorder(name, graph, seen)]
-    depths: dict[str, float] = {}
+    depths: dict[str, int] = {}
     seen.clear()
     for name in reversed(order):
         group = list(_postorder(name, users, seen))
         above = (depths.get(user, 0) for member in group for user in users[member])
-        depth = sum(1 + extra.get(member, 0) for member in group) + max(above, default=0)
+        depth = len(group) + max(above, default=0)
         if depth > MAX_CHAIN:
             why = f"has a chain of over {MAX_CHAIN} rules or schemas that refer to each other"
             raise RequestError("too_large", why)

@@ -8,8 +8,8 @@ from specfleet_common.validation import Strict
 
 MAX_TOOLS = 128
 
-# Such a name needs no escape in JSON or in a grammar.
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.:-]{1,128}$")]
+# Such a name needs no escape in JSON, and holds no tag.
+ToolName = Annotated[str, Field(pattern=r'^[^"\\<>\x00-\x1f]{1,128}$')]
 
 
 class Function(Strict):
@@ -39,6 +39,20 @@ class NamedChoice(Strict):
 
     type: Literal["function"] = "function"
     function: FunctionName
+
+
+class AllowedTools(Strict):
+    """Some of a request's tools, and whether one of them must be called."""
+
+    mode: Literal["auto", "required"] = "auto"
+    tools: list[NamedChoice] = Field(min_length=1, max_length=MAX_TOOLS, fail_fast=True)
+
+
+class AllowedChoice(Strict):
+    """A `tool_choice` that allows only some tools."""
+
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
 
 
 class FunctionCall(Strict):

@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Sequence, Sized
+from collections.abc import Mapping, Sequence, Sized
 from contextlib import suppress
 from dataclasses import dataclass
 from itertools import chain
@@ -13,7 +13,15 @@ from typing import Any
 import msgpack
 
 from specfleet_common.errors import RequestError, first_line, invalid, quote, too_large
-from specfleet_common.protocol.request import Request, digest_of, is_valid_id, validate_request
+from specfleet_common.protocol.prediction import is_wrapped
+from specfleet_common.protocol.raw_json import dump_json
+from specfleet_common.protocol.request import (
+    MAX_COUNTED_TOKENS,
+    Request,
+    digest_of,
+    is_valid_id,
+    validate_request,
+)
 from specfleet_common.protocol.unpacking import unpack
 
 MAX_ENTRY_BYTES = 8 * 2**20
@@ -27,16 +35,21 @@ ADDRESS_FIELDS = (b"id", b"reply_to")
 
 Fields = Sequence[tuple[bytes, bytes]]
 
-_NUMBERS = (
+NUMBER_FIELDS = (
     *("max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "seed"),
     *("presence_penalty", "frequency_penalty", "repetition_penalty", "top_logprobs"),
-    "timeout_s",
+    *("timeout_s", "priority", "prompt_logprobs"),
 )
-_BOOLEANS = ("ignore_eos", "logprobs", "parallel_tool_calls")
+_BOOLEANS = (
+    *("ignore_eos", "logprobs", "parallel_tool_calls", "clip_max_tokens", "return_prompt"),
+    *("continue_final_message", "add_generation_prompt", "add_special_tokens", "tokenize_only"),
+    *("store", "return_origins"),
+)
 _JSON_TEXT = (
     *("messages", "prompt_token_ids", "stop_token_ids", "chat_template_kwargs"),
     *("logit_bias", "response_format", "choice", "tools"),
 )
+_SHORT_INPUT = 1024
 _NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
 _TRUTH = {"true": True, "1": True, "false": False, "0": False}
 
@@ -50,6 +63,9 @@ class Submission:
     metadata: str | None
     request: Request | RequestError
     reply_to: str | None
+    # Those of a large entry, whose `request` is then only an outline.
+    fields: Fields | None = None
+    size: int = 0
 
 
 class _SizeCount:
@@ -69,18 +85,23 @@ class _SizeCount:
             )
 
 
-def read_entry(fields: Fields, size: int = 0) -> Submission:
+def read_entry(fields: Fields, size: int = 0, max_context: int | None = None) -> Submission:
     """Decodes and checks an entry. `size` is that of the whole, if `fields` is only a part."""
     body: dict[str, Any] = {}
     request: Request | RequestError
-    digest = metadata = None
+    digest: str | None
+    metadata = None
+    is_plain = False
     try:
         _read_body(fields, size, body)
-        digest = digest_of(body)
+        check_counts(body, max_context)
+        _check_values(body)
+        is_plain = True
         request = validate_request(body)
         digest = request.digest()
     except RequestError as error:
         request = error
+        digest = digest_of(body) if is_plain else None
     if body.get("metadata") is not None:
         with suppress(RequestError):
             _check_plain("metadata", body["metadata"], _SizeCount())
@@ -92,17 +113,48 @@ def read_entry(fields: Fields, size: int = 0) -> Submission:
         metadata=metadata,
         request=request,
         reply_to=reply_to if isinstance(reply_to, str) and _NAME.fullmatch(reply_to) else None,
+        size=size,
     )
+
+
+def check_counts(body: Mapping[str, Any], max_context: int | None) -> None:
+    """Refuses an input by its number of ids, or of messages and calls, which take a token each.
+
+    It spares checking them one by one. A short input gets the better message of later checks.
+    """
+    if not max_context:
+        return
+    most = max(max_context, MAX_COUNTED_TOKENS if body.get("tokenize_only") else _SHORT_INPUT)
+    if isinstance(ids := body.get("prompt_token_ids"), list) and len(ids) > most:
+        raise cannot_fit("prompt_token_ids", f"its {len(ids)} tokens", max_context)
+    if isinstance(messages := body.get("messages"), list):
+        calls = (one.get("tool_calls") for one in messages if isinstance(one, dict))
+        count = len(messages) + sum(len(some) for some in calls if isinstance(some, list))
+        if count > most:
+            raise cannot_fit("messages", f"{count} messages and tool calls", max_context)
+
+
+def cannot_fit(field: str, what: str, max_context: int) -> RequestError:
+    problem = f"{what} cannot fit the context of {max_context} tokens"
+    return RequestError("too_large", problem, field, "context")
 
 
 def encode_request(request: object) -> bytes:
     """Writes an entry's `json` field. Half a surrogate pair is escaped, to be refused by name."""
-    return json.dumps(request, ensure_ascii=False).encode(errors="backslashreplace")
+    return dump_json(request)
 
 
 def read_request(request: object) -> Submission:
     """Reads a request as the fleet would, once it was sent."""
     return read_entry([(b"json", encode_request(request))])
+
+
+def number_from_text(text: str) -> int | float | str:
+    """Reads a number field. Text that is no number is left for validation to refuse."""
+    for number in (int, float):
+        with suppress(ValueError):
+            return number(text)
+    return text
 
 
 def _read_body(fields: Fields, size: int, body: dict[str, Any]) -> None:
@@ -125,6 +177,9 @@ def _read_body(fields: Fields, size: int, body: dict[str, Any]) -> None:
         raise invalid(packed[0], "holds the whole request, so it should be the only field")
     if len(body) > MAX_FIELDS:
         raise _too_many_fields()
+
+
+def _check_values(body: dict[str, Any]) -> None:
     sizes = _SizeCount()
     for key, value in body.items():
         _check_plain("field name", key, sizes)
@@ -190,10 +245,12 @@ def _from_text(name: str, text: str) -> object:
         return json.loads(text)
     if name in _BOOLEANS:
         return _TRUTH.get(text.lower(), text)
-    if name in _NUMBERS:
-        for number in (int, float):
-            with suppress(ValueError):
-                return number(text)
+    if name in NUMBER_FIELDS:
+        return number_from_text(text)
+    if name == "prediction":
+        with suppress(ValueError, RecursionError):
+            if is_wrapped(value := json.loads(text)):
+                return value
     if name in ("stop", "metadata"):
         # Either may be plain text: the stop string `[1]` is no list of stop strings.
         with suppress(ValueError, RecursionError):
@@ -217,7 +274,8 @@ def _check_plain(name: str, value: object, sizes: _SizeCount, depth: int = 0) ->
     elif isinstance(value, dict | list):
         sizes.add(name, value, is_object=isinstance(value, dict))
         for item in chain(value, value.values()) if isinstance(value, dict) else value:
-            if type(item) is not int:  # a million token ids need no call each
+            kind = type(item)
+            if not (kind is int or (kind is str and item.isascii())):  # most need no call
                 _check_plain(name, item, sizes, depth + 1)
     elif isinstance(value, float):
         if not math.isfinite(value):

@@ -7,14 +7,17 @@ from dataclasses import dataclass, field, fields
 from typing import Any, ClassVar, Self, get_args
 
 from specfleet_common.errors import ErrorCode, RequestError
+from specfleet_common.protocol.raw_json import RawJson
 
 Json = dict[str, Any]
 
 _JSON_FIELDS = {
-    *("token_ids", "logprobs", "tool_calls", "usage", "stats"),
-    *("retryable", "seed", "prompt_tokens"),
+    *("token_ids", "logprobs", "prompt_logprobs", "tool_calls", "usage", "stats"),
+    *("retryable", "seed", "prompt_tokens", "prompt_token_ids", "origins"),
 }
-_OPTIONAL_FIELDS = {"reasoning", "tool_calls", "checkpoint"}  # left out when they are empty
+_LAZY_FIELDS = {"logprobs", "prompt_logprobs", "origins"}  # of a `done` event
+# These are left out when they are empty.
+_OPTIONAL_FIELDS = {"reasoning", "tool_calls", "checkpoint", "stop_string"}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,6 +30,8 @@ class StartEvent:
     trace_id: str = ""
     model: str
     fingerprint: str
+    prompt_token_ids: list[int] | None = None  # with `return_prompt`, as is the next
+    prompt_text: str | None = None
     checkpoint: str = ""  # for the next orchestrator
 
 
@@ -39,14 +44,33 @@ class Generated:
     reasoning: str = ""
     tool_calls: list[Json] = field(default_factory=list)
     logprobs: list[Json] | None = None
+    prompt_logprobs: list[Json] | None = None  # in the shape of `logprobs`, with a `rank`
+    origins: list[Json] | None = None  # one for each token, with `return_origins`
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokensEvent(Generated):
-    """What one round added to the answer."""
+    """What one round added to the answer, or a piece of the prompt's log-probabilities."""
 
     type: ClassVar[str] = "tokens"
     checkpoint: str = ""
+
+
+class _Lazy:
+    """A field that may be given as `RawJson`, and is then decoded when it is first read."""
+
+    def __set_name__(self, _: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, event: object, _: type) -> Any:
+        if event is None:
+            return None  # the field's default
+        if isinstance(value := vars(event)[self._name], RawJson):
+            value = vars(event)[self._name] = json.loads(value.data)
+        return value
+
+    def __set__(self, event: object, value: object) -> None:
+        vars(event)[self._name] = value
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,9 +79,14 @@ class DoneEvent(Generated):
 
     type: ClassVar[str] = "done"
     finish_reason: str
-    usage: dict[str, int]
+    stop_string: str = ""  # the one that ended it
+    usage: Json
     stats: Json
     metadata: Any = None
+    # They can take seconds to decode, and one who has read the pieces has no need to.
+    logprobs: Any = _Lazy()
+    prompt_logprobs: Any = _Lazy()
+    origins: Any = _Lazy()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -94,8 +123,25 @@ Event = StartEvent | TokensEvent | LastEvent
 _KINDS = {kind.type: (kind, {one.name for one in fields(kind)}) for kind in get_args(Event)}
 
 
+def with_metadata(event: LastEvent, metadata: object) -> LastEvent:
+    """As `dataclasses.replace`, which would decode the log-probabilities."""
+    values: Json = vars(event) | {"metadata": metadata}
+    return type(event)(**values)
+
+
 def as_json(event: Event) -> Json:
     """Gives the fields that the event has, as values."""
+    return {name: getattr(event, name) for name in _given(event)}
+
+
+def encode_event(event: Event) -> dict[str, str]:
+    return {
+        name: _encode(value) if name in _JSON_FIELDS else value
+        for name, value in _given(event).items()
+    }
+
+
+def _given(event: Event) -> Json:
     head = {"finish_reason": event.finish_reason} if isinstance(event, DoneEvent) else {}
     return {"type": event.type, **head} | {
         name: value
@@ -104,11 +150,10 @@ def as_json(event: Event) -> Json:
     }
 
 
-def encode_event(event: Event) -> dict[str, str]:
-    return {
-        name: json.dumps(value, separators=(",", ":")) if name in _JSON_FIELDS else value
-        for name, value in as_json(event).items()
-    }
+def _encode(value: object) -> str:
+    if isinstance(value, RawJson):
+        return value.data.decode()
+    return json.dumps(value, separators=(",", ":"))
 
 
 def decode_event(texts: Mapping[str, str]) -> Event | None:
@@ -116,7 +161,10 @@ def decode_event(texts: Mapping[str, str]) -> Event | None:
     if texts["type"] not in _KINDS:
         return None
     kind, names = _KINDS[texts["type"]]
-    values = {k: json.loads(v) if k in _JSON_FIELDS else v for k, v in texts.items() if k in names}
+    values: Json = {name: text for name, text in texts.items() if name in names}
+    for name in values.keys() & _JSON_FIELDS:
+        is_lazy = kind is DoneEvent and name in _LAZY_FIELDS
+        values[name] = RawJson(texts[name].encode()) if is_lazy else json.loads(texts[name])
     if kind is ErrorEvent and "field" not in values:
         values |= _migrate_error(texts["code"], texts["message"])
     event: Event = kind(**values)

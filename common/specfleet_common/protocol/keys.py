@@ -17,7 +17,10 @@ class Lane(StrEnum):
 
 @dataclass(frozen=True)
 class EntryKey:
-    """Names one queued entry. Unlike a user's id, or an entry id alone, it is never used twice."""
+    """Names one queued entry. Unlike a user's id, or an entry id alone, it is used only once.
+
+    The exception is a failover, when both primaries may give out the same id.
+    """
 
     lane: Lane
     id: str  # as XADD gave it
@@ -50,6 +53,9 @@ class Keys:
     def member(self, name: str) -> str:
         return f"{self.namespace}:member:{name}"
 
+    def lifeline(self, name: str) -> str:
+        return f"{self.namespace}:lifeline:{name}"
+
     def inbox(self, name: str) -> str:
         return f"{self.namespace}:inbox:{name}"
 
@@ -61,6 +67,10 @@ class Keys:
 
     def live(self, orchestrator: str) -> str:
         return f"{self.namespace}:live:{orchestrator}"
+
+    def attachment(self, request_id: str) -> str:
+        """Names what a client keeps beside a result. It is given the result's expiry."""
+        return f"{self.namespace}:attachment:{request_id}"
 
     def results(self, request_id: str | EntryKey) -> str:
         return f"{self.namespace}:results:{request_id}"

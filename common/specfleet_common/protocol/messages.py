@@ -8,10 +8,11 @@ from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from specfleet_common.drafting.limits import TreeLimits
 from specfleet_common.drafting.tree import TokenTree
-from specfleet_common.errors import cause, field_path, first_line, quote
+from specfleet_common.errors import ErrorCode, cause, field_path, first_line, quote
+from specfleet_common.protocol.share import Share
 from specfleet_common.protocol.unpacking import unpack
 from specfleet_common.request_setup import RequestSetup
-from specfleet_common.sampling import Draws, Logprobs
+from specfleet_common.sampling import Draws, Logprobs, PromptScore
 
 VERSION = 1
 
@@ -39,6 +40,7 @@ class Job(Header):
     base: Count
     tokens: list[Count]
     setup: RequestSetup | None = None  # with a base of 0
+    share: Share | None = None  # with a base of 0, unless the owner is of an earlier release
     bulk: bool = False  # it gives way to other jobs
     quarantined: bool = Field(False, alias="alone")  # it runs in a pass of its own
     ahead: bool = False  # the worker may go on after its reply
@@ -57,6 +59,18 @@ class VerifyJob(Job):
     type: Literal["verify"] = "verify"
     tree: TokenTree
     draws: list[Draws] = []
+    head_limits: TreeLimits | None = None  # asks its head for the next tree, under the bonus
+
+
+class ScoreJob(Job):
+    """Asks a target for the scores of the context's tokens from `start` on, or the first of them.
+
+    Only a target whose record has `scores_prompts` can read it.
+    """
+
+    type: Literal["score"] = "score"
+    start: Annotated[int, Field(ge=1)]
+    num_top: Count
 
 
 class Release(Header):
@@ -71,6 +85,7 @@ class Reply(Header):
     worker: str
     held_s: float = 0.0  # from the job's arrival
     busy_s: float = 0.0  # the part of that in its passes
+    left_jobs: bool = False  # its pass had no room for some jobs, so their replies come later
 
 
 class Drafted(Reply):
@@ -103,6 +118,18 @@ class Verified(Reply):
     bonus: Count
     logprobs: list[Logprobs] = []
     cached_tokens: Count = 0  # found in the prefix cache
+    # With `head_limits`, unless the head had nothing to say:
+    next_tree: TokenTree | None = None  # under the bonus
+    first_guess: Count | None = None  # the head's, at the bonus, even if it got no row
+    head_s: float = 0.0  # its time, which is within `held_s` and outside `busy_s`
+
+
+class Scored(Reply):
+    """The scores of some tokens, the first of which is at its job's `start`."""
+
+    type: Literal["scored"] = "scored"
+    scores: list[PromptScore]
+    cached_tokens: Count = 0  # found in the prefix cache, so far
 
 
 class Miss(Reply):
@@ -116,9 +143,22 @@ class Failed(Reply):
 
     type: Literal["failed"] = "failed"
     reason: str
+    code: ErrorCode = "internal"  # any other is that of the request's grammar
 
 
-Message = DraftJob | VerifyJob | Release | Drafted | Ahead | Started | Verified | Miss | Failed
+Message = (
+    DraftJob
+    | VerifyJob
+    | ScoreJob
+    | Release
+    | Drafted
+    | Ahead
+    | Started
+    | Verified
+    | Scored
+    | Miss
+    | Failed
+)
 _batch = TypeAdapter(list[Annotated[Message, Field(discriminator="type")]])
 
 

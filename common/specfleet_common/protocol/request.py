@@ -10,12 +10,19 @@ from pydantic import Field, JsonValue, ValidationError, field_validator, model_v
 
 from specfleet_common.errors import did_you_mean, invalid, quote
 from specfleet_common.grammar.constraint import Constraint
-from specfleet_common.protocol.chat import MAX_TOOLS, ChatMessage, NamedChoice, Tool
+from specfleet_common.protocol.chat import MAX_TOOLS, AllowedChoice, ChatMessage, NamedChoice, Tool
 from specfleet_common.protocol.keys import EntryKey
+from specfleet_common.protocol.prediction import PredictionField
 from specfleet_common.validation import Strict, validate
 
 MAX_STOP_STRINGS = 256
 MAX_STOP_LENGTH = 1024
+# With `tokenize_only`, a prompt may have this many tokens, even if the context holds fewer.
+MAX_COUNTED_TOKENS = 2**17
+# Starts a tenant that is named after a key which nobody checked. Strangers send the same dummy key.
+UNCHECKED_TENANT = "key-unchecked-"
+# Starts a salt that says `store: false`, in a way that an earlier release does not refuse.
+_UNSTORED_SALT = "unstored-"
 
 _TEXT_CONSTRAINTS: Final = ("regex", "choice", "grammar")
 
@@ -60,10 +67,16 @@ class Request(Strict):
     prompt_token_ids: list[TokenId] | None = Field(None, min_length=1, fail_fast=True)
     chat_template_kwargs: dict[str, JsonValue] = Field({})
     tools: list[Tool] = Field([], max_length=MAX_TOOLS, fail_fast=True)
-    tool_choice: Literal["none", "auto", "required"] | NamedChoice = "auto"
+    tool_choice: Literal["none", "auto", "required"] | NamedChoice | AllowedChoice = "auto"
     parallel_tool_calls: bool = True
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
+    add_special_tokens: bool | None = None
+    return_prompt: bool = False
+    tokenize_only: bool = False
 
-    max_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=0)
+    clip_max_tokens: bool = False
     min_tokens: int = Field(0, ge=0)
     stop: list[StopString] = Field([], max_length=MAX_STOP_STRINGS, fail_fast=True)
     stop_token_ids: list[TokenId] = Field([], fail_fast=True)
@@ -80,6 +93,8 @@ class Request(Strict):
     logit_bias: dict[str, Annotated[float, Field(ge=-100, le=100)]] = Field({})
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
+    prompt_logprobs: int | None = Field(None, ge=0, le=20)
+    return_origins: bool = False
 
     response_format: ResponseFormat | None = None
     regex: str | None = None
@@ -87,6 +102,7 @@ class Request(Strict):
     grammar: str | None = None
     json_whitespace: Literal["fixed", "flexible"] = "fixed"
 
+    prediction: PredictionField | None = None
     speculation: Literal["auto", "off"] = "auto"
     jump_forward: Literal["exact", "respell", "off"] = "exact"
     verification: Literal["match", "rejection"] = "match"
@@ -95,7 +111,10 @@ class Request(Strict):
     model: str | None = None
     timeout_s: float | None = Field(None, gt=0, le=10**9)
     reply_to: str | None = Field(None, pattern=f"^{_ID.pattern}$")
+    tenant: str = Field("", max_length=256)
+    priority: int = Field(0, ge=-(2**63), lt=2**63)
     cache_salt: str = Field("", max_length=256)
+    store: bool = True
     traceparent: str | None = None
     metadata: JsonValue = None
 
@@ -119,8 +138,9 @@ class Request(Strict):
             return check(choice)
         except ValidationError:
             named = '{"type": "function", "function": {"name": ...}}'
+            some = '{"type": "allowed_tools", "allowed_tools": {"mode": ..., "tools": [...]}}'
             raise ValueError(
-                f"should be 'none', 'auto', 'required' or {named}, got {quote(choice)}"
+                f"should be 'none', 'auto', 'required', {named} or {some}, got {quote(choice)}"
             ) from None
 
     @field_validator("logit_bias")
@@ -154,15 +174,20 @@ class Request(Strict):
         if len(given) != 1:
             got = " and ".join(given) or "none"
             raise ValueError(f"give exactly one of {', '.join(inputs)}; got {got}")
-        for name in ("chat_template_kwargs", "tools"):
+        for name in ("chat_template_kwargs", "tools", "continue_final_message"):
             if getattr(self, name) and self.messages is None:
                 raise invalid(name, "applies only to messages")
         if self.tool_choice not in ("none", "auto") and not self.tools:
             raise invalid("tool_choice", "needs tools")
-        if isinstance(self.tool_choice, NamedChoice) and not self.callable_tools:
-            name = self.tool_choice.function.name
-            known = [tool.function.name for tool in self.tools]
-            raise invalid("tool_choice", f"no tool is named {name!r}{did_you_mean(name, known)}")
+        known = [tool.function.name for tool in self.tools]
+        for name in self._chosen_names() or ():
+            if name not in known:
+                problem = f"no tool is named {name!r}{did_you_mean(name, known)}"
+                raise invalid("tool_choice", problem)
+        if self.continue_final_message:
+            self._check_final_message()
+        if self.max_tokens == 0 and self.prompt_logprobs is None:
+            raise invalid("max_tokens", "should be at least 1, unless prompt_logprobs is given")
         if self.max_tokens is not None and self.min_tokens > self.max_tokens:
             raise invalid("min_tokens", f"should be at most max_tokens ({self.max_tokens})")
         if self.top_logprobs and not self.logprobs:
@@ -173,16 +198,51 @@ class Request(Strict):
             raise invalid(field, "cannot go with tools; response_format can")
         return self
 
+    def _check_final_message(self) -> None:
+        if self.add_generation_prompt:
+            raise invalid("add_generation_prompt", "cannot go with continue_final_message")
+        last = (self.messages or [])[-1]
+        if last.role == "tool" or last.tool_calls or last.content is None:
+            problem = "the last message should be text, and not a tool's call or result"
+            raise invalid("continue_final_message", problem)
+
+    def _chosen_names(self) -> list[str] | None:
+        if isinstance(choice := self.tool_choice, AllowedChoice):
+            return [tool.function.name for tool in choice.allowed_tools.tools]
+        if isinstance(choice, NamedChoice):
+            return [choice.function.name]
+        return [] if choice == "none" else None
+
     @property
     def callable_tools(self) -> list[Tool]:
-        if isinstance(choice := self.tool_choice, NamedChoice):
-            return [tool for tool in self.tools if tool.function.name == choice.function.name]
-        return [] if choice == "none" else self.tools
+        names = self._chosen_names()
+        return [tool for tool in self.tools if names is None or tool.function.name in names]
+
+    @property
+    def must_call(self) -> bool:
+        if isinstance(choice := self.tool_choice, AllowedChoice):
+            return choice.allowed_tools.mode == "required"
+        return choice not in ("auto", "none")
+
+    @property
+    def may_call_again(self) -> bool:
+        """As in OpenAI's API, a tool that is chosen by name is called once."""
+        return self.parallel_tool_calls and not isinstance(self.tool_choice, NamedChoice)
+
+    @property
+    def is_stored(self) -> bool:
+        """Whether later requests may draft from its answer."""
+        return self.store and not self.cache_salt.startswith(_UNSTORED_SALT)
+
+    @property
+    def promised_tokens(self) -> int:
+        """The room for the answer that the context must have."""
+        return max(self.min_tokens, 0 if self.clip_max_tokens else self.max_tokens or 0)
 
     @property
     def constraint_field(self) -> str | None:
         """The field that gives the request a grammar."""
-        return next(iter(self._constraint_fields()), "tools" if self.callable_tools else None)
+        return next(iter(self._constraint_fields()), "tools" if self.tools else None)
 
     def constraint(self) -> Constraint | None:
         for kind in _TEXT_CONSTRAINTS:
@@ -210,6 +270,12 @@ class Request(Strict):
 def digest_of(body: Mapping[str, Any]) -> str:
     kept = {key: value for key, value in body.items() if key not in ("traceparent", "timeout_s")}
     return hashlib.sha256(json.dumps(kept, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def move_store_to_salt(body: dict[str, Any]) -> None:
+    """Rewrites `store` for a fleet in which some orchestrator may not know that field."""
+    if body.pop("store", True) is False:
+        body["cache_salt"] = _UNSTORED_SALT + digest_of({"": body.get("cache_salt", "")})
 
 
 def validate_request(body: Mapping[str, Any]) -> Request:

@@ -1,12 +1,14 @@
 """Each member's own stream of messages."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 
 import structlog
+from redis.exceptions import OutOfMemoryError
 
 from specfleet_common.protocol.messages import Header, Message, MessageError, decode, encode
 from specfleet_common.redis.retries import with_retries
-from specfleet_common.redis.streams import Streams
+from specfleet_common.redis.streams import Entry, Streams
 
 # A dead member's inbox goes this long after it last read it.
 INBOX_TTL_S = 600
@@ -21,11 +23,10 @@ async def send(streams: Streams, member: str, messages: Sequence[Header]) -> Non
     key, data = streams.keys.inbox(member), encode(messages)
 
     async def add() -> None:
-        if not await streams.quick.run("XADD", key, "NOMKSTREAM", "*", "msgpack", data):
-            pipeline = streams.redis.pipeline()
-            pipeline.xadd(key, {"msgpack": data})
-            pipeline.expire(key, INBOX_TTL_S)
-            await pipeline.execute()
+        with suppress(OutOfMemoryError):
+            if await streams.quick.run("XADD", key, "NOMKSTREAM", "*", "msgpack", data):
+                return
+        await streams.write(("XADD", key, "*", "msgpack", data), ("EXPIRE", key, INBOX_TTL_S))
 
     await with_retries(add)
 
@@ -37,13 +38,13 @@ class Inbox:
         self._streams = streams
         self._key = streams.keys.inbox(member)
         self._read: list[str] = []
+        self._num_breaks = 0
 
     async def receive(self) -> list[Message]:
         """Waits a little for the first message, and takes all that are there."""
         if len(self._read) >= _MAX_READ:
             await with_retries(self._delete_read)
-        cursor = self._read[-1] if self._read else "0"
-        entries = await with_retries(lambda: self._streams.read(self._key, cursor, block=True))
+        entries = await with_retries(self._read_on)
         if not entries:
             # This also resets the cursor, in case Redis came back with an earlier clock.
             await with_retries(self._delete_read)
@@ -55,6 +56,18 @@ class Inbox:
             except MessageError as error:
                 log.warning("dropped an unreadable message", entry=entry.id, cause=str(error))
         return messages
+
+    async def _read_on(self) -> list[Entry]:
+        streams = self._streams
+        num_breaks = streams.primary.num_breaks
+        if has_broken := num_breaks != self._num_breaks:
+            # A new primary may hold messages that lie before the cursor.
+            await self._delete_read()
+        cursor = self._read[-1] if self._read else "0"
+        # After a break it does not wait, since its caller may have messages to send again.
+        entries = await streams.read(self._key, cursor, block=not has_broken)
+        self._num_breaks = num_breaks
+        return entries
 
     async def _delete_read(self) -> None:
         pipeline = self._streams.redis.pipeline(transaction=False)

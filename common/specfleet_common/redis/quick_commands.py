@@ -8,15 +8,16 @@ from typing import Any
 
 import hiredis
 from redis import exceptions
-from redis.asyncio import ConnectionPool
 from redis.asyncio.connection import AbstractConnection
+
+from specfleet_common.redis.primary import Primary
 
 
 class QuickCommands:
     """A lean way to send commands. Replies come as Redis gives them, and nothing is retried."""
 
-    def __init__(self, pool: ConnectionPool, max_connections: int, timeout_s: float) -> None:
-        self._pool = pool
+    def __init__(self, primary: Primary, max_connections: int, timeout_s: float) -> None:
+        self._primary = primary
         self._timeout_s = timeout_s
         self._slots = asyncio.Semaphore(max_connections)
         self._idle: list[AbstractConnection] = []
@@ -31,8 +32,10 @@ class QuickCommands:
                     await connection.send_packed_command(command, check_health=False)
                     return await connection.read_response()
             except TimeoutError:
+                self._primary.num_breaks += 1
                 raise exceptions.TimeoutError("Redis did not answer in time") from None
             except exceptions.ConnectionError:
+                self._primary.num_breaks += 1
                 await self.aclose()  # the idle ones will have been cut too
                 raise
             finally:
@@ -44,6 +47,4 @@ class QuickCommands:
 
     def _new_connection(self) -> AbstractConnection:
         # Its own timeout would start a task for every write.
-        options: dict[str, Any] = self._pool.connection_kwargs | {"socket_timeout": None}
-        connection: AbstractConnection = self._pool.connection_class(**options)
-        return connection
+        return self._primary.new_connection(socket_timeout=None)

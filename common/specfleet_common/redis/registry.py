@@ -2,10 +2,12 @@
 
 import os
 from contextlib import suppress
+from typing import Any
 
 from pydantic import ValidationError
 
 from specfleet_common.protocol.member import Member
+from specfleet_common.redis.lifeline.scripts import run_with_rules, source
 from specfleet_common.redis.streams import Streams
 
 HEARTBEAT_S = 1.0
@@ -16,29 +18,26 @@ class Registry:
     """The members of one namespace."""
 
     def __init__(self, streams: Streams) -> None:
+        self._streams = streams
         self._redis = streams.redis
         self._keys = streams.keys
 
     async def announce(self, member: Member, ttl_s: float) -> None:
-        pipeline, ttl_ms = self._redis.pipeline(), round(1000 * ttl_s)
-        pipeline.set(self._keys.member(member.name), member.model_dump_json(), px=ttl_ms)
-        pipeline.sadd(self._keys.members, member.name)
-        # The set lasts as long as its longest-lived member.
-        pipeline.pexpire(self._keys.members, ttl_ms, nx=True)
-        pipeline.pexpire(self._keys.members, ttl_ms, gt=True)
-        await pipeline.execute()
+        keys = [self._keys.members, self._keys.member(member.name)]
+        record = member.model_dump_json()
+        await self._run("announce", keys, member.name, record, round(1000 * ttl_s))
 
     async def leave(self, name: str, *, was_stopped: bool = False) -> None:
         """Removes a member. `was_stopped` says that no request is to blame for its going."""
-        pipeline = self._redis.pipeline()
-        if was_stopped:
-            pipeline.set(self._keys.member(f"{name}:stopped"), 1, ex=_LEFT_TTL_S)
-        pipeline.delete(self._keys.member(name), self._keys.inbox(name))
-        pipeline.srem(self._keys.members, name)
-        await pipeline.execute()
+        keys = [self._keys.members, self._keys.member(name), self._keys.inbox(name)]
+        await self._run("leave", keys, name, _LEFT_TTL_S if was_stopped else 0)
 
-    async def was_stopped(self, name: str) -> bool:
-        return bool(await self._redis.exists(self._keys.member(f"{name}:stopped")))
+    async def lost(self, judge: str) -> set[str]:
+        """Names the members that have lost their lifelines, and whose records have yet to expire.
+
+        `judge` is the member that asks. It finds no more of them while its lifeline is in doubt.
+        """
+        return set(map(os.fsdecode, await self._run("judge", [self._keys.members], judge)))
 
     async def members(self) -> list[Member]:
         names = sorted(os.fsdecode(name) for name in await self._redis.smembers(self._keys.members))
@@ -51,3 +50,6 @@ class Registry:
             with suppress(ValidationError):  # a role that only a later release knows
                 members.append(Member.model_validate_json(record))
         return members
+
+    async def _run(self, script: str, keys: list[str], *arguments: str | int) -> Any:
+        return await run_with_rules(self._streams, source(script), keys, *arguments)

@@ -19,11 +19,9 @@ TRANSIENT = (
     exceptions.ConnectionError,
     exceptions.TimeoutError,
     exceptions.OutOfMemoryError,
-    exceptions.ReadOnlyError,
-    exceptions.MasterDownError,
 )
 # The same, among the errors that redis-py has no class for.
-_TRANSIENT_REPLIES = ("BUSY ", "MISCONF ", "NOREPLICAS ")
+_TRANSIENT_REPLIES = ("BUSY ", "MISCONF ", "NOREPLICAS ", "UNBLOCKED ")
 
 log = structlog.get_logger()
 
@@ -47,13 +45,11 @@ async def with_retries(
 
     After `patience_s` of failures it raises `unavailable`. With None it goes on for ever.
     """
-    task = asyncio.current_task()
-    num_cancels = task.cancelling() if task else 0
     delay_s = 0.05
     failing_since = None
     while True:
         try:
-            result = await operation()
+            return await operation()
         except exceptions.RedisError as error:
             if not when(error):
                 raise
@@ -64,11 +60,6 @@ async def with_retries(
             _warn_of_outage(first_line(error), int(time.monotonic() / _WARN_EVERY_S))
             await asyncio.sleep(delay_s)
             delay_s = min(2 * delay_s, 0.5)
-            continue
-        # On Python 3.11, redis-py swallows a cancel that comes just as a write ends.
-        if task and task.cancelling() > num_cancels:
-            raise asyncio.CancelledError
-        return result
 
 
 @lru_cache(maxsize=16)

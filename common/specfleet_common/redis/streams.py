@@ -1,21 +1,37 @@
 """A namespace in Redis: its streams, and the one place where their replies are parsed."""
 
 import hashlib
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
 import structlog
 from redis import exceptions
-from redis.asyncio import Redis
+from redis.asyncio import BlockingConnectionPool, Redis
 
 from specfleet_common.protocol.keys import GROUP, Keys
+from specfleet_common.redis.primary import SOCKET_TIMEOUT_S, Primary
 from specfleet_common.redis.quick_commands import QuickCommands
 
 BLOCK_MS = 1000
-SOCKET_TIMEOUT_S = 10
 MAX_CONNECTIONS = 32
 _FIRST_ID = "local e = redis.call('XRANGE', KEYS[1], ARGV[1], '+', 'COUNT', 1)[1] return e and e[1]"
+_CREATE_GROUP = "redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], '0', 'MKSTREAM')"
+# For each key, ARGV has a command's name, how many arguments follow the key, and those.
+_WRITE = """
+local replies, at = {}, 1
+for i, key in ipairs(KEYS) do
+  local last = at + 1 + ARGV[at + 1]
+  replies[i] = redis.call(ARGV[at], key, unpack(ARGV, at + 2, last))
+  at = last + 1
+end
+return replies
+"""
+# Ending a request takes writes, so a full Redis could never drain without this.
+_EVEN_IF_FULL = "#!lua flags=allow-oom\n"
+
+Argument = str | bytes | int
 
 log = structlog.get_logger()
 
@@ -40,13 +56,23 @@ def entry_time(entry_id: str) -> int:
 class Streams:
     """A connection to one namespace, with the stream commands that every role needs."""
 
-    def __init__(self, redis: Redis, keys: Keys) -> None:
-        self.redis = redis
+    def __init__(self, primary: Primary, keys: Keys) -> None:
+        self.primary = primary
         self.keys = keys
-        self.quick = QuickCommands(redis.connection_pool, MAX_CONNECTIONS, SOCKET_TIMEOUT_S)
+        pool = BlockingConnectionPool(
+            MAX_CONNECTIONS, None, primary.connection_class, **primary.options
+        )
+        self.redis = Redis.from_pool(pool)
+        self.quick = QuickCommands(primary, MAX_CONNECTIONS, SOCKET_TIMEOUT_S)
+        self.has_script_flags = True  # fakeredis has none, and is never full
         # redis-py would make a dict of the fields, which hides a repeated one.
         for command in ("XREAD", "XRANGE"):
-            redis.set_response_callback(command, lambda response, **kwargs: response)
+            self.redis.set_response_callback(command, lambda response, **kwargs: response)
+
+    async def aclose(self) -> None:
+        self.primary.leave()  # an orderly close of TLS would wait for a server that is frozen
+        await self.quick.aclose()
+        await self.redis.aclose()
 
     async def read(self, key: str, after: str, *, block: bool) -> list[Entry]:
         wait = ("BLOCK", BLOCK_MS) if block else ()
@@ -57,21 +83,48 @@ class Streams:
         reply = await self.redis.execute_command("XRANGE", key, "-", "+", "COUNT", 1)
         return next(iter(parse_entries(reply)), None)
 
+    async def last(self, key: str) -> Entry | None:
+        reply = await self.quick.run("XREVRANGE", key, "+", "-", "COUNT", 1)
+        return next(iter(parse_entries(reply)), None)
+
     async def first_id(self, key: str, start: str = "-") -> str | None:
         """Gives the first entry id from `start` on. The entry may be large, and stays in Redis."""
         found = await self.run_script(_FIRST_ID, [key], start)
         return found.decode() if found else None
 
-    async def run_script(self, source: str, keys: list[str], *arguments: str | int) -> Any:
-        """Runs a Lua script. Its source is sent only if Redis does not have it."""
+    async def run_script(self, source: str, keys: list[str], *arguments: Argument) -> Any:
+        """Runs a Lua script, even if Redis is full. Its source is sent only if Redis lacks it."""
+        source, sha = _script(source, self.has_script_flags)
         try:
-            return await self.quick.run("EVALSHA", _sha_of(source), len(keys), *keys, *arguments)
+            return await self.quick.run("EVALSHA", sha, len(keys), *keys, *arguments)
         except exceptions.NoScriptError:
             return await self.quick.run("EVAL", source, len(keys), *keys, *arguments)
 
+    async def load_script(self, source: str) -> str:
+        """Has Redis keep a script as `run_script` would run it, and gives its hash."""
+        source, sha = _script(source, self.has_script_flags)
+        await self.quick.run("SCRIPT", "LOAD", source)
+        return sha
+
+    async def write(self, *commands: tuple[str, str, *tuple[Argument, ...]]) -> list[Any]:
+        """Runs commands as one step, even if Redis is full, and gives their raw replies.
+
+        Each is its name, its key and its arguments. A full Redis refuses any MULTI.
+        """
+        keys = [key for _, key, *_ in commands]
+        flat = [item for name, _, *rest in commands for item in (name, len(rest), *rest)]
+        return list(await self.run_script(_WRITE, keys, *flat))
+
+    async def check_primary(self) -> None:
+        """Fails the connections if the server is now a replica, which reads would not show."""
+        with suppress(exceptions.ResponseError):  # a proxy may lack the command
+            if b"replica" in await self.quick.run("HELLO", 2):
+                self.primary.leave()
+                raise exceptions.ConnectionError("the server is a replica")
+
     async def create_group(self, key: str) -> None:
         try:
-            await self.redis.xgroup_create(key, GROUP, id="0", mkstream=True)
+            await self.run_script(_CREATE_GROUP, [key], GROUP)
         except exceptions.ResponseError as error:
             if "BUSYGROUP" not in str(error):
                 raise
@@ -93,5 +146,7 @@ def parse_entries(reply: Any) -> list[Entry]:
 
 
 @cache
-def _sha_of(source: str) -> str:
-    return hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()
+def _script(source: str, with_flags: bool) -> tuple[str, str]:
+    """Gives the text that Redis gets, and its hash."""
+    source = _EVEN_IF_FULL + source if with_flags else source
+    return source, hashlib.sha1(source.encode(), usedforsecurity=False).hexdigest()

@@ -8,6 +8,7 @@ from pydantic import TypeAdapter
 from specfleet_common.protocol.keys import Lane
 from specfleet_common.protocol.member import Member
 from specfleet_common.redis.streams import Streams
+from specfleet_common.telemetry.profile import Profile, Setup
 
 
 @dataclass
@@ -38,6 +39,10 @@ class LiveView:
     rounds_per_s: float = 0.0
     offered: list[int] = field(default_factory=list)  # by depth
     accepted: list[int] = field(default_factory=list)
+    # Over the last few seconds in which it had requests. An earlier release gives none.
+    profile: Profile | None = None
+    setup: Setup = field(default_factory=Setup)
+    idle_s: float = 0.0  # since then, if that is longer ago than the rates go back
 
 
 _view = TypeAdapter(LiveView)
@@ -45,7 +50,7 @@ _view = TypeAdapter(LiveView)
 
 async def publish(streams: Streams, view: LiveView, ttl_s: float) -> None:
     key = streams.keys.live(view.orchestrator)
-    await streams.redis.set(key, _view.dump_json(view), px=round(1000 * ttl_s))
+    await streams.write(("SET", key, _view.dump_json(view), "PX", round(1000 * ttl_s)))
 
 
 async def withdraw(streams: Streams, orchestrator: str) -> None:

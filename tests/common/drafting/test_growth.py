@@ -81,7 +81,7 @@ def test_a_lookup_index_does_not_read_the_context_again():
             return int(self)
 
     uses = []
-    for length in (20, 2000):
+    for length in (40, 2000):
         lookup = Lookup([Counted(token) for token in range(length)])
         Counted.uses = 0
         lookup.extend([Counted(5)])

@@ -1,7 +1,5 @@
 """Compiling for a tokenizer, and the cache."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 
 from specfleet_common.errors import RequestError
@@ -52,6 +50,18 @@ def test_forced_text_is_spelled_in_plain_tokens(make, text):
     assert min(tokens) >= len(SPECIALS)
 
 
+@pytest.mark.parametrize("make", [byte_level_tokenizer, word_marker_tokenizer])
+def test_added_web_tags_are_text_and_other_added_markup_is_not(make):
+    tokenizer = make()
+    tokenizer.add_tokens(added := ["<think>", "<table>", "[THINK]", "</b>", "zebra"])
+    compiler = GrammarCompiler(tokenizer, len(tokenizer), [EOS])
+    ids = tokenizer.convert_tokens_to_ids(added)
+    mask = compiler.compile("start: /.+/").compute_logit_bias()
+    assert [bool(mask[token]) for token in ids] == [False, True, False, True, True]
+    assert compiler.tokenizer.decode_str([ids[1], ids[4], ids[3]]) == "<table>zebra</b>"
+    assert tokenizer.decode(follow(compiler.compile(only("a<table>zebra")))) == "a<table>zebra"
+
+
 @pytest.mark.parametrize("vocab_size", [280, 320])
 def test_masks_cover_both_the_model_and_the_tokenizer(vocab_size):
     tokenizer = byte_level_tokenizer()
@@ -77,20 +87,3 @@ def test_a_model_that_cannot_be_constrained_fails_at_the_first_grammar():
 def test_a_cached_grammar_starts_afresh(compiler, built):
     assert follow(compiler.compile(only("ab"))) == follow(compiler.compile(only("ab"))) != []
     assert built == [only("ab")]
-
-
-@pytest.mark.parametrize(
-    ("limit", "value"), [("MAX_CACHED_GRAMMARS", 2), ("MAX_CACHED_BYTES", 2 * len(only("a")))]
-)
-def test_the_least_recently_used_grammar_leaves(compiler, built, monkeypatch, limit, value):
-    monkeypatch.setattr(module, limit, value)
-    for text in "abacab":
-        compiler.compile(only(text))
-    assert built == [only(text) for text in "abcb"]
-
-
-def test_threads_share_a_compiler(compiler):
-    texts = [f"text {n % 5}" for n in range(60)]
-    with ThreadPoolExecutor(4) as pool:
-        paths = list(pool.map(lambda text: follow(compiler.compile(only(text))), texts))
-    assert [compiler.tokenizer.decode_str(path) for path in paths] == texts

@@ -51,6 +51,7 @@ def test_a_regex_matches_the_whole_output(regex):
         ('start: "::=" /<a>/', "::=<a>", "::="),
         ('start: "a=" %json {"oneOf": [{"const": [1, 2]}, {"type": "null"}]}', "a=[1, 2]", "a=1"),
         ('# pairs\nroot ::= "(" root ")" | ""', "(())", "(()"),
+        ('root ::= "x" ([0-9]+)? ("ab"{2}){1,2}', "x12abab", "x12ab"),
         ('root ::= start "a"\nstart ::= [a-z]+', "ba", "ab"),
         (r'root ::= "\u00e9\x41" [\u4e00-\u9fff] .', "éA中\n", "éAa\n"),
     ],
@@ -76,7 +77,7 @@ def test_lark_and_gbnf_are_told_apart(grammar, good, bad):
         ("grammar", 'root ::= "a"\nb ::= )', "line 2"),
         ("grammar", "root ::= other", "'other' not found"),
         ("grammar", 'a ::= "a"', "'root'"),
-        ("grammar", 'root ::= "a" root', "unsatisfiable"),
+        ("grammar", 'root ::= "a" root', "'root' is unsatisfiable"),
     ],
 )
 def test_a_bad_constraint_is_refused_in_one_line(kind, value, words):
@@ -98,11 +99,9 @@ def chain(length, depth):
     ("kind", "build"),
     [
         ("regex", lambda: "a" * (MAX_GRAMMAR_BYTES + 1)),
-        ("regex", lambda: "a?" * 100_000),
         ("grammar", lambda: re.sub(r"(?<=\d): (A\d+)", r": \1 \1", chain(40, 0))),
-        ("grammar", lambda: "start: A\nA: " + '"a"? ' * 5000),
         ("grammar", lambda: chain(3000, 0)),
-        ("grammar", lambda: chain(400, 25)),
+        ("grammar", lambda: chain(2000, 0).replace(": ", " ::= ").replace("start ::=", "root ::=")),
         ("grammar", lambda: "start: " + "(" * 5000 + '"a"' + ")" * 5000),
         ("grammar", lambda: "root ::= " + "(" * 5000 + '"a"' + ")" * 5000),
     ],

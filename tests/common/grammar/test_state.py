@@ -5,9 +5,7 @@ import random
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from llguidance import LLMatcher
 
-from specfleet_common.grammar.state import GrammarSpec, GrammarState
 from specfleet_common.model.reasoning import Reasoning
 from tests.support import models
 from tests.support.grammars import SCHEMAS, Grammars, allowed
@@ -41,18 +39,13 @@ def test_a_failed_matcher_does_not_look_finished(grammars):
     assert state.error
 
 
-def test_a_constant_that_contains_a_special_token_does_not_leave_a_finished_grammar(grammars):
+def test_a_constant_that_contains_a_special_token_is_plain_text(grammars):
     """On llguidance's own reading of the tokenizer, this compiles and then fails."""
-    from llguidance.hf import from_tokenizer
-
-    source = LLMatcher.grammar_from_json_schema({"const": "a<|im_end|>b"})
-    matcher = LLMatcher(from_tokenizer(grammars.tokenizer), source, log_level=0)
-    state, tokens = GrammarState(GrammarSpec(source, 300, (grammars.eos,)), matcher.deep_copy()), []
-    while state.mask and len(tokens) < 30:
-        tokens.append(allowed(state)[0])
-        state = state.after(tokens[-1])
-    assert state.error
-    assert state.forced is None
+    state, tokens = grammars.start({"const": "a<|im_end|>b"}), []
+    while (token := state.forced) != grammars.eos:
+        tokens.append(token)
+        state = state.after(token)
+    assert grammars.text(tokens) == '"a<|im_end|>b"'
 
 
 def test_only_the_spelling_in_the_mask_is_allowed(grammars):
@@ -85,7 +78,7 @@ def test_the_grammar_waits_for_a_reasoning_block(grammars):
     assert allowed(state.after(a)) == [grammars.eos]
     inside = state.after_all([0, 77, 0])
     assert allowed(inside) == [token for token in range(300) if token != grammars.eos]
-    assert inside.forced_bytes() == b""
+    assert inside.respelling(a, []) == []
     assert inside.after(1).forced == a
 
 

@@ -55,6 +55,12 @@ def test_flat_booleans(text, value):
     assert flat(prompt="p", ignore_eos=text).request.ignore_eos is value
 
 
+def test_every_boolean_field_can_be_flat():
+    fields = Request.model_fields
+    for name in (name for name in fields if fields[name].annotation in (bool, bool | None)):
+        assert flat(prompt="p", **{name: "false"}) == as_json(prompt="p", **{name: False}), name
+
+
 def test_null_means_not_given():
     assert as_json(prompt="p", messages=None, stop=None, regex=None).request == Request(prompt="p")
 

@@ -1,7 +1,7 @@
 import asyncio
 import socket
 import uuid
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from unittest.mock import AsyncMock
 
 import pytest
@@ -55,16 +55,21 @@ async def test_a_redis_out_of_reach_is_named_without_its_password(url, problem):
     assert "hunter2" not in str(caught.value)
 
 
-async def test_a_cancel_that_the_client_library_swallows_still_ends_the_task():
-    async def swallow():
-        with suppress(asyncio.CancelledError):
-            await asyncio.Event().wait()
+async def test_a_cancel_at_any_step_of_a_command_ends_the_task_and_leaves_no_reply(any_redis):
+    async with connect(settings_for(any_redis)) as streams:
 
-    task = asyncio.create_task(with_retries(swallow))
-    await asyncio.sleep(0)
-    task.cancel()
-    with pytest.raises(asyncio.CancelledError):
-        await task
+        async def ask_forever():
+            while True:
+                await streams.redis.echo("old")
+
+        for num_steps in range(40):
+            task = asyncio.create_task(ask_forever())
+            for _ in range(num_steps):
+                await asyncio.sleep(0)
+            task.cancel()
+            await asyncio.wait([task], timeout=5)
+            assert task.cancelled()
+            assert await streams.redis.echo("new") == b"new"
 
 
 @pytest.mark.parametrize(

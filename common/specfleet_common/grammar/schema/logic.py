@@ -3,81 +3,45 @@
 An alternative may be left out, which narrows the schema. None is added that admits a wrong value.
 """
 
-import math
-from collections.abc import Iterator
-from itertools import islice
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import chain, combinations, islice
 
-from specfleet_common.grammar.schema.node import (
-    ANYTHING,
-    NOTHING,
-    NUMBERS,
-    TYPES,
-    Node,
-    Shape,
-    Value,
-    gather,
-    names,
-    refusal,
-)
+from specfleet_common.grammar.schema.bounds import types_of, values_of
+from specfleet_common.grammar.schema.evaluated import is_watched
+from specfleet_common.grammar.schema.misses import extra_ways_to_miss, sure_member, ways_to_miss
+from specfleet_common.grammar.schema.node import NOT_NULL, NULL, Node, Shape, gather, names, refusal
+from specfleet_common.grammar.schema.tags import find_tag
 
 MAX_STEPS = 1_000_000
 _MATCH_STEPS = 20  # what trying one pattern costs
 # The ways to miss several schemas multiply, and a few of them leave the model choice enough.
 _MAX_WAYS_TO_MISS = 32
 _PROOF_DEPTH = 3
-_SIZES = {"string": "Length", "array": "Items", "object": "Properties"}
-_OPPOSITES = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
-_OPPOSITES |= {opposite: bound for bound, opposite in _OPPOSITES.items()}
+_MAX_JOINT_BRANCHES = 32
+_SHAPE_COST = 16  # of an extra alternative, besides its members
 
-
-def types_of(shape: Shape) -> set[str]:
-    """Returns the types that the `type` keywords and the bounds leave."""
-    types = set(TYPES).intersection(*gather(shape, "type"))
-    for kind, size in _SIZES.items():
-        if kind in types:
-            low, high = size_range(shape, size)
-            if low > high:
-                types.remove(kind)
-    if types & NUMBERS:
-        (low, low_open), (high, high_open) = number_range(shape)
-        if low > high or (low == high and (low_open or high_open)):
-            types -= NUMBERS
-    return types
-
-
-def size_range(shape: Shape, size: str) -> tuple[int, Any]:
-    low = max(gather(shape, f"min{size}"), default=0)
-    return low, min(gather(shape, f"max{size}"), default=math.inf)
-
-
-def number_range(shape: Shape) -> tuple[tuple[Any, bool], tuple[Any, bool]]:
-    """Returns each end of the numbers' range, and whether it is exclusive."""
-    open_lows, open_highs = gather(shape, "exclusiveMinimum"), gather(shape, "exclusiveMaximum")
-    low = max(gather(shape, "minimum") + open_lows, default=-math.inf)
-    high = min(gather(shape, "maximum") + open_highs, default=math.inf)
-    return (low, low in open_lows), (high, high in open_highs)
-
-
-def values_of(shape: Shape, types: set[str]) -> list[Value] | None:
-    """Returns what the `enum` keywords leave, or None if there is no such keyword."""
-    enums, excluded = gather(shape, "enum"), gather(shape, "exclude")
-    if not enums:
-        return None
-    return [
-        value
-        for value in min(enums, key=len)
-        if value[0] in types
-        and all(value in enum for enum in enums)
-        and not any(value in values for values in excluded)
-    ]
+_Done = frozenset[tuple[Node, str]]
 
 
 class Logic:
-    """Resolves one schema's shapes. It counts its steps, since alternatives can multiply."""
+    """Resolves one schema's shapes. It counts its steps, since alternatives can multiply.
 
-    def __init__(self) -> None:
+    `room` is for extras: alternatives that allow more values, but that a schema can be served
+    without. It is counted in the items and properties that they add to the grammar.
+    """
+
+    def __init__(self, room: int = 0) -> None:
+        self.room = room
         self._steps = 0
+        self._unions: dict[Shape, Node] = {}
+        self._impossible: dict[Shape, bool] = {}
+
+    def affords(self, cost: int) -> bool:
+        """Takes the room for an extra, if there is enough."""
+        if cost > self.room:
+            return False
+        self.room -= cost
+        return True
 
     def spend(self, steps: int, shape: Shape) -> None:
         """Counts work on a shape, and refuses the schema there if it has been too much."""
@@ -92,6 +56,18 @@ class Logic:
     def alternatives(self, nodes: Shape) -> Iterator[Shape]:
         return self._choose(self.flatten(nodes), frozenset())
 
+    def any_of(self, nodes: Shape) -> Node:
+        """Returns their union: always the same node, so that a recursion through it ends."""
+        if len(nodes) == 1:
+            return nodes[0]
+        return self._unions.setdefault(nodes, nodes[0].derive(anyOf=list(nodes)))
+
+    def is_impossible(self, nodes: Shape) -> bool:
+        """Whether it is plain that no value meets all the nodes."""
+        if nodes not in self._impossible:
+            self._impossible[nodes] = self._is_empty(self.flatten(nodes), 1)
+        return self._impossible[nodes]
+
     def flatten(self, nodes: Shape, assume: bool = True) -> Shape:
         found: dict[Node, None] = {}
         stack = list(reversed(nodes))
@@ -104,55 +80,72 @@ class Logic:
                 stack += reversed(node.get("allOf"))
         return tuple(found)
 
-    def _choose(self, shape: Shape, done: frozenset[tuple[Node, str]]) -> Iterator[Shape]:
+    def _choose(self, shape: Shape, done: _Done) -> Iterator[Shape]:
         if self._is_empty(shape, 1 if done else 0):
             return
         for node in shape:
-            for keyword in ("anyOf", "oneOf"):
+            for keyword, choose in (("anyOf", self._any_branch), ("oneOf", self._one_branch)):
                 if keyword in node.keywords and (node, keyword) not in done:
-                    for branch in self._branches(node, keyword):
-                        chosen = self.flatten((*shape, branch))
-                        yield from self._choose(chosen, done | {(node, keyword)})
+                    yield from choose(shape, node, done | {(node, keyword)})
                     return
         # Negations come last: by now the shape often rules the negated schemas out already.
         for node in shape:
             for other in node.get("not"):
-                if (other, "not") not in done:
-                    if not self._are_disjoint(shape, (other,), _PROOF_DEPTH):
-                        misses = self._miss(shape, other, done | {(other, "not")})
-                        yield from islice(misses, _MAX_WAYS_TO_MISS)
-                        return
-                    done |= {(other, "not")}
+                if (other, "not") in done:
+                    continue
+                if types_of(shape) == {"object", "null"}:  # a null hides that two objects differ
+                    yield from self._each(shape, (NOT_NULL, NULL), done)
+                    return
+                done |= {(other, "not")}
+                if not self._are_disjoint(shape, (other,), _PROOF_DEPTH):
+                    yield from islice(self._miss(shape, other, done), _MAX_WAYS_TO_MISS)
+                    return
         yield shape
 
-    def _miss(
-        self, shape: Shape, other: Node, done: frozenset[tuple[Node, str]]
-    ) -> Iterator[Shape]:
-        for way in _ways_to_miss(other, names(shape, "properties")):
-            yield from self._choose(self.flatten((*shape, way)), done)
+    def _each(self, shape: Shape, branches: Iterable[Node], done: _Done) -> Iterator[Shape]:
+        for branch in branches:
+            yield from self._choose(self.flatten((*shape, branch)), done)
 
-    def _branches(self, node: Node, keyword: str) -> Iterator[Node]:
-        branches: list[Node] = node.get(keyword)
-        if keyword == "anyOf" or self._are_tagged(branches):
-            yield from branches
+    def _extras(self, shape: Shape, branches: Iterable[Node], done: _Done) -> Iterator[Shape]:
+        for branch in branches:
+            if not self.affords(1):
+                return
+            for found in self._each(shape, [branch], done):
+                size = len(names(found, "properties")) + len(names(found, "prefixItems"))
+                if not self.affords(_SHAPE_COST + size):
+                    return
+                yield found
+
+    def _miss(self, shape: Shape, other: Node, done: _Done) -> Iterator[Shape]:
+        listed = names(shape, "properties")
+        yield from self._each(shape, ways_to_miss(other, listed), done)
+        yield from self._extras(shape, extra_ways_to_miss(other, listed), done)
+
+    def _any_branch(self, shape: Shape, node: Node, done: _Done) -> Iterator[Shape]:
+        yield from self._each(shape, node.get("anyOf"), done)
+        if self.room and is_watched(node, shape):
+            yield from self._extras(shape, _joint_branches(node), done)
+
+    def _one_branch(self, shape: Shape, node: Node, done: _Done) -> Iterator[Shape]:
+        tag = find_tag(node, lambda nodes: self.flatten(nodes, assume=False))
+        if not tag:
+            yield from self._each(shape, self._sole_branches(node), done)
             return
+        yield from self._each((*shape, *tag.guard), node.get("oneOf"), done)
+        if tag.guard and sum(map(self._takes_null, node.get("oneOf"))) == 1:
+            yield from self._each((*shape, NULL), self._sole_branches(node), done)
+        if tag.null_tagged:
+            yield from self._extras((*shape, tag.null_tagged), self._sole_branches(node), done)
+
+    def _takes_null(self, node: Node) -> bool:
+        return any(self.alternatives((node, NULL)))
+
+    def _sole_branches(self, node: Node) -> Iterator[Node]:
+        branches: list[Node] = node.get("oneOf")
         for index, branch in enumerate(branches):
             self.spend(len(branches), (node,))
             others = branches[:index] + branches[index + 1 :]
             yield Node(node.path, {"allOf": [branch], "not": others})
-
-    def _are_tagged(self, branches: list[Node]) -> bool:
-        """Whether constants tell the branches apart, which spares comparing every pair."""
-        shapes = [self.flatten((branch,), assume=False) for branch in branches]
-        if all(gather(shape, "enum") for shape in shapes):
-            return _are_distinct(shapes)
-        if any(types_of(shape) != {"object"} for shape in shapes):
-            return False
-        return any(
-            all(name in names(shape, "required") for shape in shapes)
-            and _are_distinct([self.flatten(_member(shape, name), False) for shape in shapes])
-            for name in names(shapes[0], "required")
-        )
 
     def _is_empty(self, shape: Shape, depth: int) -> bool:
         """Whether it can prove that no value meets the shape, without `assumed`."""
@@ -166,7 +159,7 @@ class Logic:
             return not values
         if types == {"object"} and depth:
             return any(
-                self._is_empty(self.flatten(_member(shape, name), assume=False), depth - 1)
+                self._is_empty(self.flatten(sure_member(shape, name), assume=False), depth - 1)
                 for name in names(shape, "required")
             )
         return not types
@@ -181,51 +174,8 @@ class Logic:
         )
 
 
-def _are_distinct(shapes: list[Shape]) -> bool:
-    if not all(gather(shape, "enum") for shape in shapes):
-        return False
-    values = [value for shape in shapes for value in gather(shape, "enum")[0]]
-    return len(set(values)) == len(values)
-
-
-def _member(shape: Shape, name: str) -> Shape:
-    """Finds the schemas that surely apply to a property; patterns may add more."""
-    return tuple(
-        node.get("properties", {}).get(name)
-        or (
-            ANYTHING
-            if node.get("patternProperties")
-            else node.get("additionalProperties", ANYTHING)
-        )
-        for node in shape
-    )
-
-
-def _ways_to_miss(node: Node, listed: list[str]) -> Iterator[Node]:
-    """Yields schemas whose every value fails `node`. `listed` are property names worth trying."""
-    new = node.derive
-    for name in node.get("required"):
-        yield new(type={"object"}, properties={name: NOTHING})
-    for name in dict.fromkeys([*node.get("properties"), *listed]):
-        (member,) = _member((node,), name)
-        if member.keywords:
-            yield new(type={"object"}, required=[name], properties={name: member.negation()})
-    if "type" in node.keywords:
-        yield new(type=TYPES - node.get("type"))
-    if "enum" in node.keywords:
-        yield new(exclude=node.get("enum"))
-    for bound, opposite in _OPPOSITES.items():
-        if bound in node.keywords:
-            yield new(type=NUMBERS, **{opposite: node.get(bound)})
-    for kind, size in _SIZES.items():
-        if node.get(f"min{size}"):
-            yield new(type={kind}, **{f"max{size}": node.get(f"min{size}") - 1})
-        if f"max{size}" in node.keywords:
-            yield new(type={kind}, **{f"min{size}": node.get(f"max{size}") + 1})
-    for index, item in enumerate([*node.get("prefixItems"), *gather((node,), "items")]):
-        items = [*[ANYTHING] * index, item.negation()]
-        yield new(type={"array"}, minItems=index + 1, prefixItems=items)
-    yield from (part.negation() for part in node.get("allOf"))
-    yield from node.get("not")
-    for branches in gather((node,), "anyOf") + gather((node,), "oneOf"):
-        yield Node(node.path, {"not": branches})
+def _joint_branches(node: Node) -> Iterator[Node]:
+    """Yields the ways to meet several branches of an `anyOf`, which evaluate more than one does."""
+    branches = node.get("anyOf")
+    groups = chain.from_iterable(combinations(branches, n) for n in range(2, len(branches) + 1))
+    return (node.derive(allOf=list(group)) for group in islice(groups, _MAX_JOINT_BRANCHES))

@@ -5,9 +5,12 @@ from dataclasses import dataclass, field, replace
 from itertools import combinations, islice
 
 from specfleet_common.grammar.schema import regex
-from specfleet_common.grammar.schema.logic import Logic, size_range, types_of, values_of
+from specfleet_common.grammar.schema.bounds import size_range, types_of, values_of
+from specfleet_common.grammar.schema.evaluated import Unevaluated, unevaluated
+from specfleet_common.grammar.schema.formats import FORMATS
+from specfleet_common.grammar.schema.logic import Logic
 from specfleet_common.grammar.schema.node import NOTHING, Node, Shape, gather, names, refusal
-from specfleet_common.grammar.schema.scalars import FORMATS, allows, path_of, patterns_of, sizes
+from specfleet_common.grammar.schema.scalars import allows, path_of, patterns_of, sizes
 
 _MAX_SELECTIONS = 32
 _UUID = "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
@@ -29,17 +32,16 @@ def lay_out(shape: Shape, logic: Logic) -> Iterator[ObjectLayout]:
     required = names(shape, "required")
     listed = list(dict.fromkeys([*_listed(shape), *required]))
     logic.spend(len(listed) * len(shape), shape)
-    others = tuple(gather(shape, "additionalProperties") or gather(shape, "unevaluatedProperties"))
-    if gather(shape, "additionalProperties"):
-        others += tuple(n.get("unevaluatedProperties") for n in shape if _sees_no_others(n, shape))
-    patterns = _patterns(shape)
+    uses = list(unevaluated(shape, "unevaluatedProperties"))
+    others = (*gather(shape, "additionalProperties"), *(use.schema for use in uses))
+    patterns = _patterns(shape, uses)
     is_closed = gather(shape, "closed") and not others
     if is_closed and size_range(shape, "Properties")[0] <= len(listed):
         others = (NOTHING,)
-    members = {name: _member(shape, name, logic) for name in listed}
+    members = {name: _member(shape, uses, name, logic) for name in listed}
     layout = ObjectLayout(members, required, patterns, others)
     if gather(shape, "propertyNames"):
-        layout = _named(layout, shape, logic)
+        layout = _named(layout, shape, uses, logic)
     return _counted(layout, shape)
 
 
@@ -65,48 +67,34 @@ def _matching(node: Node, name: str, logic: Logic) -> list[Node]:
     return found
 
 
-def _member(shape: Shape, name: str, logic: Logic) -> Shape:
+def _member(shape: Shape, uses: list[Unevaluated], name: str, logic: Logic) -> Shape:
     found: list[Node] = []
     for node in shape:
         found += _matching(node, name, logic) or gather((node,), "additionalProperties")
-        if _sees_no_others(node, shape) and not any(
-            part.get("closed") and _matching(part, name, logic) for part in _parts(node, shape)
-        ):
-            found.append(node.get("unevaluatedProperties"))
+    for use in uses:
+        if not any(_matching(node, name, logic) for node in use.evaluators):
+            found.append(use.schema)
     return tuple(found)
 
 
-def _parts(node: Node, shape: Shape) -> Shape:
-    """Finds the node and those under it that the value meets, for `unevaluatedProperties`."""
-    parts = [node]
-    unseen = set(shape) - {node}
-    for part in parts:
-        for child in (*part.get("allOf"), *part.get("anyOf"), *part.get("oneOf")):
-            if child in unseen:
-                unseen.remove(child)
-                parts.append(child)
-    return tuple(parts)
-
-
-def _sees_no_others(node: Node, shape: Shape) -> bool:
-    return "unevaluatedProperties" in node.keywords and not gather(
-        _parts(node, shape), "additionalProperties"
-    )
-
-
-def _patterns(shape: Shape) -> dict[str, Shape]:
+def _patterns(shape: Shape, uses: list[Unevaluated]) -> dict[str, Shape]:
     found: dict[str, Shape] = {}
     for node in shape:
         for pattern, member in node.get("patternProperties", {}).items():
             # A name may or may not match another node's patterns, so it obeys that node's rest too.
             rest = tuple(n for n in shape if pattern not in n.get("patternProperties"))
-            also = gather(rest, "additionalProperties") + gather(rest, "unevaluatedProperties")
+            also = gather(rest, "additionalProperties")
+            for use in uses:
+                if pattern not in names(use.evaluators, "patternProperties"):
+                    also.append(use.schema)
             key = _key_pattern(node, pattern)
             found[key] = (*found.get(key, ()), member, *also)
     return found
 
 
-def _named(layout: ObjectLayout, shape: Shape, logic: Logic) -> ObjectLayout:
+def _named(
+    layout: ObjectLayout, shape: Shape, uses: list[Unevaluated], logic: Logic
+) -> ObjectLayout:
     """Applies `propertyNames`: an enum lists the properties, and a pattern replaces the rest."""
     path = path_of(shape, "propertyNames")
     strings = Node(path, {"type": {"string"}})
@@ -117,11 +105,10 @@ def _named(layout: ObjectLayout, shape: Shape, logic: Logic) -> ObjectLayout:
     for option, values in options:
         if values is not None:
             fresh = [str(name) for _, name in values if name not in members]
-            members |= {
-                name: _member(shape, name, logic) for name in fresh if NOTHING not in layout.others
-            }
+            if NOTHING not in layout.others:
+                members |= {name: _member(shape, uses, name, logic) for name in fresh}
             continue
-        formats = FORMATS.intersection(gather(option, "format"))
+        formats = FORMATS.keys() & gather(option, "format")
         found = patterns_of(option) + [_UUID] * ("uuid" in formats)
         if length := sizes(option, "Length"):
             found.append(regex.of_length(length.get("minLength", 0), length.get("maxLength")))

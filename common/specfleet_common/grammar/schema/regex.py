@@ -31,6 +31,8 @@ _TOKEN = re.compile(
     rf"{_ESCAPE}|\[(?:\\.|[^\]\\])*+\]?|\(\?<?[=!]|\(\?P?<\w+>|\(\?:|\{{\d+(?:,\d*)?\}}|.",
     re.DOTALL,
 )
+# Its classes lie within each other, but hold no bare anchor, bar or round bracket.
+_REWRITTEN_TOKEN = re.compile(r"\[\^|\\.|.", re.DOTALL)
 # zod's ISO duration has look-aheads in the middle. This is the same language without them.
 _ZOD_DURATION = (
     r"^P(?:(\d+W)|(?!.*W)(?=\d|T\d)(\d+Y)?(\d+M)?(\d+D)?"
@@ -63,9 +65,28 @@ def rewrite(pattern: str, path: str, keyword: str = "pattern") -> list[str]:
     return patterns
 
 
+def as_whole_match(pattern: str) -> str:
+    """Turns a rewritten pattern, which may match anywhere in a string, into one for all of it.
+
+    An alternative with an anchor inside a group must match the whole string by itself.
+    """
+    options = []
+    for tokens in _options(_REWRITTEN_TOKEN.findall(pattern)):
+        start = "" if "^" in tokens else "(?s:.*)"
+        end = "" if "$" in tokens else "(?s:.*)"
+        options.append(f"{start}(?:{''.join(tokens)}){end}")
+    return "|".join(options)
+
+
 def matches(pattern: str, text: str) -> bool:
     """Whether the text matches. llguidance takes linear time, where `re` could backtrack."""
     return not _check(pattern, text)
+
+
+@lru_cache(maxsize=256)
+def are_disjoint(patterns: tuple[str, ...]) -> bool:
+    """Whether llguidance can show that no name matches two of the patterns."""
+    return "disjoint" not in problem({"patternProperties": dict.fromkeys(patterns, True)})
 
 
 def other_than(word: str, path: str) -> str:

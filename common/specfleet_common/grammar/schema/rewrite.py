@@ -1,20 +1,33 @@
 """Rewrites a JSON schema into one that llguidance compiles and that admits no new value."""
 
 from dataclasses import dataclass, field
-from itertools import combinations, permutations
 from typing import Any
 
+from specfleet_common.errors import RequestError
 from specfleet_common.grammar.limits import check_depth, productive
-from specfleet_common.grammar.schema.logic import Logic, size_range, types_of, values_of
-from specfleet_common.grammar.schema.node import NUMBERS, Node, Shape, Value, gather, names, refusal
-from specfleet_common.grammar.schema.objects import lay_out
+from specfleet_common.grammar.schema.arrays import lay_out_arrays, unique_arrays
+from specfleet_common.grammar.schema.bounds import size_range, types_of, values_of
+from specfleet_common.grammar.schema.logic import Logic
+from specfleet_common.grammar.schema.node import NUMBERS, WORDS, Node, Shape, gather, names, refusal
+from specfleet_common.grammar.schema.objects import ObjectLayout, lay_out
 from specfleet_common.grammar.schema.reader import read_schema
-from specfleet_common.grammar.schema.scalars import Json, allows, numbers, path_of, sizes, strings
+from specfleet_common.grammar.schema.regex import are_disjoint, problem
+from specfleet_common.grammar.schema.scalars import (
+    Json,
+    allows,
+    fraction_gaps,
+    fractions,
+    numbers,
+    path_of,
+    sizes,
+    strings,
+)
 
 MAX_RULES = 20_000
 MAX_PROPERTIES = 5_000  # in one object; llguidance recurses once for each
-_MAX_ANY_ORDER = 5
-_MAX_UNIQUE = 10
+_ROOM_FOR_EXTRAS = 8_192
+_GAP_COST = 16
+_OWN_KEYWORDS = {"allOf", "assumed", "beside", "closed", "evaluates", "unless_null"}
 _DECIMAL = "^(?!^[-+.]*$)[+-]?0*(?:"
 
 
@@ -24,6 +37,8 @@ class _Option:
 
     schema: Json
     needs: list["_Rule"] = field(default_factory=list)
+    is_sliver: bool = False  # too small a part of what was asked for to be served alone
+    fault: RequestError | None = None  # refuses the schema, if a value can get to this option
 
 
 @dataclass(eq=False)
@@ -36,14 +51,24 @@ class _Rule:
 
 
 def rewrite_schema(schema: Any) -> Json:
-    return _Rewriter().rewrite(read_schema(schema))
+    """Rewrites a schema with the extras that `Logic` has room for, or without if they fail it."""
+    root = read_schema(schema)
+    logic = Logic(_ROOM_FOR_EXTRAS)
+    try:
+        rewritten = _Rewriter(logic).rewrite(root)
+        if logic.room == _ROOM_FOR_EXTRAS or not problem(rewritten):
+            return rewritten
+    except RequestError:
+        if logic.room == _ROOM_FOR_EXTRAS:
+            raise
+    return _Rewriter(Logic()).rewrite(root)
 
 
 class _Rewriter:
     """Turns one schema's nodes into rules."""
 
-    def __init__(self) -> None:
-        self._logic = Logic()
+    def __init__(self, logic: Logic) -> None:
+        self._logic = logic
         self._rules: dict[frozenset[Node], _Rule] = {}
         self._queue: list[_Rule] = []
 
@@ -53,6 +78,8 @@ class _Rewriter:
             if rule.nodes:
                 shapes = self._logic.alternatives(rule.nodes)
                 rule.options = [option for shape in shapes for option in self._options(shape)]
+                if all(option.is_sliver for option in rule.options):
+                    rule.options = []
             else:
                 rule.options = [_Option({})]
         live = productive((rule, option.needs) for rule in self._queue for option in rule.options)
@@ -82,14 +109,17 @@ class _Rewriter:
             constants = [value[1] for value in values if allows(shape, value)]
             return [_Option({"enum": constants})] if constants else []
         excluded = set(names(shape, "exclude"))
-        words: list[Value] = [("boolean", True), ("boolean", False), ("null", None)]
-        constants = [word[1] for word in words if word[0] in types and word not in excluded]
+        constants = [word[1] for word in WORDS if word[0] in types and word not in excluded]
         schemas = [{"enum": constants}] if constants else []
         if "string" in types and not _is_bounded_decimal(shape):
             schemas += strings(shape)
-        if "integer" in types:  # llguidance cannot write only the numbers with a fraction
+        if "integer" in types:
             schemas += numbers(shape, whole=not types >= NUMBERS)
         options = [_Option(schema) for schema in schemas]
+        if types & NUMBERS == {"number"}:
+            gaps, are_all = fraction_gaps(shape)
+            if self._logic.affords(_GAP_COST * len(gaps)):
+                options += [_Option(part, is_sliver=not are_all) for part in fractions(shape, gaps)]
         if "array" in types:
             options += self._arrays(shape)
         if "object" in types:
@@ -111,43 +141,21 @@ class _Rewriter:
             needs = [members[name] for name in layout.required]
             if layout.sizes.get("minProperties"):
                 needs += schema.get("patternProperties", {}).values() or [self._rule(layout.others)]
-            options.append(_Option(schema | layout.sizes, needs))
+            options.append(_Option(schema | layout.sizes, needs, fault=_overlap(layout, shape)))
         return options
 
     def _arrays(self, shape: Shape) -> list[_Option]:
-        if gather(shape, "maxContains") and gather(shape, "contains"):
-            raise refusal(path_of(shape, "maxContains"), "maxContains", "is not supported")
-        for node in shape:
-            if "contains" in node.keywords:  # the items that it asks for come first
-                count = sizes((node.derive(minItems=node.get("minContains", 1)),), "Items")
-                first = [node.get("contains")] * count.get("minItems", 0)
-                shape += (node.derive(prefixItems=first, **count),)
-        length = max(map(len, gather(shape, "prefixItems")), default=0)
-        *prefix, rest = (self._rule(_item(shape, index)) for index in range(length + 1))
-        low, high = size_range(shape, "Items")
-        if low > high:
-            return []
-        if any(gather(shape, "uniqueItems")) and high > 1:
-            return self._unique_arrays(shape, prefix, rest)
-        schema = {"type": "array", "prefixItems": prefix, "items": rest} | sizes(shape, "Items")
-        return [_Option(schema, [*prefix, rest][:low])]
-
-    def _unique_arrays(self, shape: Shape, prefix: list[_Rule], rest: _Rule) -> list[_Option]:
-        """Writes out every allowed list, since a grammar cannot remember items."""
-        values: dict[Value, None] = {}
-        endless = bool(prefix)
-        for item in self._logic.alternatives(rest.nodes):
-            found = values_of(item, types_of(item))
-            endless |= found is None
-            values |= dict.fromkeys(value for value in found or () if allows(item, value))
-        if endless or len(values) > _MAX_UNIQUE:
-            why = f"is supported only for items from an enum of up to {_MAX_UNIQUE} values"
-            raise refusal(path_of(shape, "uniqueItems"), "uniqueItems", why)
-        low, high = size_range(shape, "Items")
-        pick = permutations if len(values) <= _MAX_ANY_ORDER else combinations
-        constants = [value[1] for value in values]
-        counts = range(low, min(high, len(values)) + 1)
-        return [_Option({"const": list(items)}) for n in counts for items in pick(constants, n)]
+        layouts = list(lay_out_arrays(shape, self._logic))
+        if any(gather(shape, "uniqueItems")) and size_range(shape, "Items")[1] > 1:
+            lists = unique_arrays(shape, layouts, self._logic)
+            return [_Option({"const": items}) for items in lists]
+        options = []
+        for layout in layouts:
+            *prefix, rest = map(self._rule, (*layout.prefix, layout.rest))
+            schema = {"type": "array", "prefixItems": prefix, "items": rest}
+            counts = sizes((*shape, shape[0].derive(minItems=layout.min_items)), "Items")
+            options.append(_Option(schema | counts, [*prefix, rest][: layout.min_items]))
+        return options
 
     def _explain(self, rule: _Rule, live: set[_Rule]) -> Exception:
         """Follows what a rule needs down to the place that no value can meet."""
@@ -169,7 +177,7 @@ class _Rewriter:
         keywords = {keyword for node in shape for keyword in node.keywords}
         if keywords == {"type"} and not all(gather(shape, "type")):
             return refusal(path, "false", "is unsatisfiable")
-        shown = ", ".join(sorted(keywords - {"allOf", "assumed", "closed"}))
+        shown = ", ".join(sorted(keywords - _OWN_KEYWORDS))
         return refusal(path, "schema", f"is unsatisfiable: no value meets {shown or 'it'}")
 
 
@@ -177,6 +185,14 @@ def _target(node: Node) -> Node:
     while len(node.keywords) == 1 and len(node.get("allOf")) == 1:
         node = node.get("allOf")[0]
     return node
+
+
+def _overlap(layout: ObjectLayout, shape: Shape) -> RequestError | None:
+    if len(layout.patterns) < 2 or are_disjoint(tuple(layout.patterns)):
+        return None
+    keyword = "patternProperties" if names(shape, "patternProperties") else "propertyNames"
+    why = "has patterns that one name may match together, which is not supported"
+    return refusal(path_of(shape, keyword), keyword, why)
 
 
 def _is_bounded_decimal(shape: Shape) -> bool:
@@ -194,22 +210,15 @@ def _is_bounded_decimal(shape: Shape) -> bool:
     )
 
 
-def _item(shape: Shape, index: int) -> Shape:
-    found = []
-    for node in shape:
-        if index < len(node.get("prefixItems")):
-            found.append(node.get("prefixItems")[index])
-        else:
-            found += gather((node,), "items") or gather((node,), "unevaluatedItems")
-    return tuple(found)
-
-
 def _write(root: _Rule, live: set[_Rule]) -> Json:
     queue = [root]
     uses: dict[str, set[str]] = {root.name: set()}
 
     def body(rule: _Rule) -> Json:
         options = [option for option in rule.options if live.issuperset(option.needs)]
+        for option in options:
+            if option.fault:
+                raise option.fault
         schemas = [plain(option.schema, rule.name) for option in options]
         return schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
 
@@ -229,5 +238,5 @@ def _write(root: _Rule, live: set[_Rule]) -> Json:
         return {"$ref": f"#/$defs/{value.name}"}
 
     definitions = {rule.name: body(rule) for rule in queue}
-    check_depth(uses, {})
+    check_depth(uses)
     return {"$ref": f"#/$defs/{root.name}", "$defs": definitions}

@@ -8,17 +8,23 @@ from typing import Any
 
 from specfleet_common.errors import quote
 from specfleet_common.grammar.schema import regex
-from specfleet_common.grammar.schema.logic import number_range, size_range
+from specfleet_common.grammar.schema.bounds import number_range, size_range
+from specfleet_common.grammar.schema.formats import FORMATS
+from specfleet_common.grammar.schema.multiples import (
+    MAX_EXACT,
+    exact,
+    followed_step,
+    list_multiples,
+    passes_as_float,
+)
 from specfleet_common.grammar.schema.node import NUMBERS, Shape, Value, gather, names, refusal
 
 Json = dict[str, Any]
 
-FORMATS = {"date-time", "time", "date", "duration", "email", "hostname", "ipv4", "ipv6", "uuid"}
-FORMATS |= {"uri"}
 _MAX_EXCLUDED = 500
+_MAX_GAPS = 20  # between whole numbers
 MAX_MINIMUM_SIZE = 100_000
 # llguidance reads numbers as doubles and computes ranges in 64-bit integers.
-_MAX_EXACT = 2**53
 _MAX_BOUND = 9 * 10**18
 _MAX_SIZE = 2**31 - 1
 
@@ -61,21 +67,21 @@ def allows(shape: Shape, value: Value) -> bool:
         )
     if kind not in NUMBERS or constant is None:
         return True
-    if abs(constant) > _MAX_EXACT:
+    if abs(constant) > MAX_EXACT:
         why = "holds a number beyond 2^53, which cannot be written exactly"
         raise refusal(path_of(shape, "enum"), "enum", why)
     (low, low_open), (high, high_open) = number_range(shape)
     return (
         (constant > low if low_open else constant >= low)
         and (constant < high if high_open else constant <= high)
-        and not any(_exact(constant) % _exact(step) for step in gather(shape, "multipleOf"))
+        and not any(exact(constant) % exact(step) for step in gather(shape, "multipleOf"))
     )
 
 
 def strings(shape: Shape) -> list[Json]:
     """Returns one schema, or none if no string meets the shape."""
     parts = [{"pattern": pattern} for pattern in patterns_of(shape)]
-    parts += [{"format": name} for name in gather(shape, "format") if name in FORMATS]
+    parts += [FORMATS[name] for name in gather(shape, "format") if name in FORMATS]
     schema = {"type": "string"} | sizes(shape, "Length") | ({"allOf": parts} if parts else {})
     why = regex.problem(schema) if parts else ""
     if why and not why.startswith("Unsatisfiable"):
@@ -89,31 +95,56 @@ def numbers(shape: Shape, whole: bool) -> list[Json]:
     start, end = number_range(shape)
     holes = [hole for kind, hole in names(shape, "exclude") if kind in NUMBERS]
     holes = sorted(hole for hole in holes if start[0] <= hole <= end[0])
-    steps = [_exact(step) for step in gather(shape, "multipleOf")]
+    steps = [exact(step) for step in gather(shape, "multipleOf")]
     step = None
     if steps:
         steps += [Fraction(1)] * whole
         multiple = math.lcm(*(step.numerator for step in steps))
         step = Fraction(multiple, math.gcd(*(step.denominator for step in steps)))
         whole = step.denominator == 1
-        if step.numerator >= 2**31 or step.denominator > 10**9:
-            raise refusal(path_of(shape, "multipleOf"), "multipleOf", "has too many digits")
     found = []
     for lower, upper in pairwise([start, *((hole, True) for hole in holes), end]):
         low, high = _inward(*lower, whole), -_inward(-upper[0], upper[1], whole)
         if low > high or low > _MAX_BOUND or high < -_MAX_BOUND:
             continue
         bounded = math.isfinite(low) and math.isfinite(high)
-        if step and bounded and math.ceil(_exact(low) / step) * step > _exact(high):
+        if step and bounded and math.ceil(exact(low) / step) * step > exact(high):
+            continue
+        followed = step and followed_step(step, low, high)
+        if step and not followed:
+            found += _listed(shape, step, low, high)
             continue
         schema: Json = {"type": "integer" if whole else "number"}
         schema |= {"minimum": low} if math.isfinite(low) else {}
         schema |= {"maximum": high} if math.isfinite(high) else {}
-        found.append(schema | ({"multipleOf": float(step)} if step and step != 1 else {}))
+        schema |= {"multipleOf": float(followed)} if followed and followed != 1 else {}
+        found.append(schema)
         short = [] if whole else _truncations(low) + _truncations(high)
-        short = [n for n in short if low <= n <= high and not (step and _exact(n) % step)]
+        short = [n for n in short if low <= n <= high and not (step and exact(n) % step)]
         found += [{"enum": short}] if short else []
     return found
+
+
+def fraction_gaps(shape: Shape) -> tuple[range, bool]:
+    """Gives the whole numbers n to write fractions between n and n + 1 for, and if that is all."""
+    (low, _), (high, _) = number_range(shape)
+    first, end = math.floor(max(low, -_MAX_BOUND)), math.ceil(min(high, _MAX_BOUND))
+    start = max(first, min(-_MAX_GAPS // 2, end - _MAX_GAPS))
+    return range(start, min(end, start + _MAX_GAPS)), end - first <= _MAX_GAPS
+
+
+def fractions(shape: Shape, gaps: range) -> list[Json]:
+    """Returns numbers that are not whole. llguidance can write them only one gap at a time."""
+    within = (shape[0].derive(exclusiveMinimum=n, exclusiveMaximum=n + 1) for n in gaps)
+    return [schema for gap in within for schema in numbers((*shape, gap), whole=False)]
+
+
+def _listed(shape: Shape, step: Fraction, low: float, high: float) -> list[Json]:
+    """Lists a range's multiples, but not those that some validators reject, if others are left."""
+    values = list_multiples(step, low, high)
+    steps = gather(shape, "multipleOf")
+    safe = [value for value in values if all(passes_as_float(value, one) for one in steps)]
+    return [{"enum": safe or values}] if values else []
 
 
 def _truncations(bound: float) -> list[float]:
@@ -125,10 +156,6 @@ def _truncations(bound: float) -> list[float]:
     return list(dict.fromkeys(float(f"{whole}.{fraction[:n]}") + 0 for n in range(len(fraction))))
 
 
-def _exact(number: float) -> Fraction:
-    return Fraction(str(number))
-
-
 def _inward(bound: float, exclusive: bool, whole: bool) -> float:
     """Returns an inclusive lower bound that a double holds exactly and that admits nothing new."""
     if bound == -math.inf:
@@ -137,7 +164,7 @@ def _inward(bound: float, exclusive: bool, whole: bool) -> float:
         return -_MAX_BOUND if bound < 0 else math.inf
     if whole or abs(bound) >= 10**12:
         least = math.floor(bound) + 1 if exclusive else math.ceil(bound)
-        if abs(least) > _MAX_EXACT:
+        if abs(least) > MAX_EXACT:
             return math.nextafter(float(least), math.inf)
         return least
     if not exclusive:

@@ -36,9 +36,9 @@ def matcher_of(schema, whitespace="fixed"):
 
 def accepts(matcher, text):
     matcher = matcher.deep_copy()
-    for token in compiler().tokenizer.greedy_tokenize(text):
-        matcher.consume_token(token)
-    return matcher.is_accepting() and not matcher.is_error()
+    tokens = compiler().tokenizer.greedy_tokenize(text)
+    is_read = matcher.try_consume_tokens(tokens) == len(tokens)
+    return is_read and matcher.is_accepting() and not matcher.is_error()
 
 
 def walk(matcher, seed):
@@ -244,6 +244,7 @@ def nested(depth):
         ({"$ref": "#/$defs/a"}, "points to nothing"),
         ({"$ref": "#"}, "leads back to itself"),
         ({"$dynamicRef": "#a"}, "'$dynamicRef' at #"),
+        ({"patternProperties": {"a": NULL, "b": STRING}}, "'patternProperties' at #"),
         (record(a={"type": "array", "uniqueItems": True}), "'uniqueItems' at #/properties/a"),
         ({"type": "object", "minProperties": 2}, "'minProperties' at #"),
         (text("a(?=b)"), "look-around"),
@@ -282,6 +283,7 @@ def test_a_bad_schema_is_refused_in_one_line(schema, words):
         },
     ],
 )
+@pytest.mark.slow
 def test_an_oversized_schema_is_too_large(build):
     with pytest.raises(RequestError) as caught:
         matcher_of(build())

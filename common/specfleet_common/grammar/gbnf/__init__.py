@@ -1,0 +1,1 @@
+"""Compiles GBNF, the grammars of llama.cpp, to Lark that takes the same texts."""

@@ -1,0 +1,1 @@
+"""Drafting heads, as their configs describe them."""
