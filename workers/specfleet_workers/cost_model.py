@@ -23,7 +23,8 @@ _FORGIVEN_S = 30.0
 class CostModel:
     """A pass's seconds by its rows: a measured shape, times how slow the machine is now."""
 
-    def __init__(self, points: dict[int, float]) -> None:
+    def __init__(self, points: dict[int, float], expert_rows: int = 1) -> None:
+        self._expert_rows = expert_rows
         self._rows, self._shape = list(points), list(points.values())
         self._slowness = 1.0
         self._measured_at = time.monotonic()
@@ -34,7 +35,14 @@ class CostModel:
         is_old = time.monotonic() - self._measured_at > _FORGIVEN_S
         slowness = min(self._slowness, 1.0) if is_old else self._slowness
         # Not strict: the heartbeat's thread may read while a point is being added.
-        return CostCurve.fit(zip(self._rows, (slowness * s for s in self._shape), strict=False))
+        points = zip(self._rows, (slowness * s for s in self._shape), strict=False)
+        return CostCurve.fit(points, self._expert_rows)
+
+    @property
+    def points(self) -> dict[int, float]:
+        """What it has learnt, for the next start, which will not meet this one's other loads."""
+        slowness = min(self._slowness, 1.0)
+        return {rows: slowness * s for rows, s in zip(self._rows, self._shape, strict=True)}
 
     def record(self, num_rows: int, seconds: float, *, has_prompt: bool = False) -> None:
         """Learns from one pass. Most of a surprise goes to the whole curve, as other loads do."""
@@ -62,26 +70,28 @@ class CostModel:
 
         The first probe may have met a busy machine.
         """
-        if time.monotonic() - self._measured_at > self._next_probe_s:
+        has_state = engine.cache.states is None or engine.cache.states.num_free
+        if has_state and time.monotonic() - self._measured_at > self._next_probe_s:
             self._next_probe_s *= 4
             for index, rows in enumerate(self._rows):
                 if rows <= min(_MIN_PROBED_ROWS, engine.max_context, engine.cache.pages.num_free):
-                    self._shape[index] = min(self._shape[index], _time_pass(engine, rows))
+                    self._shape[index] = min(self._shape[index], time_pass(engine, rows))
 
 
 def probe_costs(engine: Engine) -> CostModel:
     """Times chains of growing length, in two sweeps, so that a busy moment spoils only one."""
     points: dict[int, float] = {}
     for rows in (rows for rows in _ROWS if rows <= engine.max_context):
-        points[rows] = _time_pass(engine, rows)
-        if rows >= _MIN_PROBED_ROWS and points[rows] > _SATURATED * min(points.values()):
+        points[rows] = time_pass(engine, rows)
+        is_wide = rows >= _MIN_PROBED_ROWS and rows > engine.expert_rows
+        if is_wide and points[rows] > _SATURATED * min(points.values()):
             break
     for rows in points:
-        points[rows] = min(points[rows], _time_pass(engine, rows))
-    return CostModel(points)
+        points[rows] = min(points[rows], time_pass(engine, rows))
+    return CostModel(points, engine.expert_rows)
 
 
-def _time_pass(engine: Engine, num_rows: int) -> float:
+def time_pass(engine: Engine, num_rows: int) -> float:
     sequence = Sequence(engine.cache)
     sequence.commit(0, [0])
     for node in range(num_rows - 1):

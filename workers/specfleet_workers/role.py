@@ -4,9 +4,11 @@ from typing import Any, ClassVar, Protocol
 
 from torch import Tensor
 
+from specfleet_common.drafting.shape import Shape
 from specfleet_common.protocol.messages import Header, Job, Reply
 from specfleet_workers.context import Context
 from specfleet_workers.engine.transfer import Deferred
+from specfleet_workers.sampling.device.sampler import DeviceSampler
 
 
 class Task:
@@ -15,8 +17,13 @@ class Task:
     Unless a role's task says otherwise, it needs a pass, waits for KV and ends with its reply.
     """
 
+    levels: Shape = ()  # that the device ran for it behind its last pass
+
     def start(self) -> Reply | None:
         """Gives the reply, if it needs no pass."""
+
+    def recall(self) -> Reply | None:
+        """Takes what others have computed since, before each pass. May give the reply."""
 
     def without_room(self) -> Reply | None:
         """Gives the reply for when there is no KV for it, or None to wait for some."""
@@ -32,6 +39,8 @@ class Role(Protocol):
     # Whether a job waits: for KV, and with a prefill, for the next pass of running requests.
     # If not, its task replies when it has no room.
     jobs_wait: ClassVar[bool]
+    # With one, all tasks are of one sampling group, but for those under `rejection`.
+    sampler: DeviceSampler | None
 
     def begin(self, job: Job, context: Context, previous: Task | None) -> Task:
         """Commits the job's tokens to `context`. Raises ValueError for a job it cannot do."""

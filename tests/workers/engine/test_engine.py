@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from specfleet_common.drafting.tree import ROOT, TokenTree
 from specfleet_common.model.families import FAMILIES
+from specfleet_workers.engine.backends import backend
 from specfleet_workers.engine.backends.native.decoder import NativeDecoder
 from specfleet_workers.engine.batch import Chunk
 from specfleet_workers.engine.cache.pages import PAGE_SIZE, runs_of
@@ -21,19 +22,22 @@ PROMPTS = st.sampled_from([1, 7, 8, 9, 30]).flatmap(
     lambda length: st.lists(TOKENS, min_size=length, max_size=length)
 )
 FUSED = ("llama", "mistral", "qwen2", "qwen3")
-CASES = [(family, StockModel) for family in FAMILIES]
-CASES += [(family, decoder) for family in FUSED for decoder in (FusedModel, NativeDecoder)]
+NATIVE = [family for family in models.FAMILIES if FAMILIES[family].is_native]
+MIXTURE = "gemma4_mixture"
+CASES = [(family, NativeDecoder) for family in (*NATIVE, MIXTURE)]
+CASES += [(family, FusedModel) for family in FUSED]
+CASES += [(family, StockModel) for family in (*models.FAMILIES, MIXTURE)]
+QUICK = [("llama", FusedModel), ("gpt2", StockModel)]
+QUICK += [(family, NativeDecoder) for family in ("mistral", "qwen3_5_text")]
+CASES = [pytest.param(case, marks=[pytest.mark.slow] * (case not in QUICK)) for case in CASES]
 
 
 def load(folder, decoder):
-    """With the native kernel wherever it is exact and does not bring its own decoder."""
-    is_fused = models.stock_model(folder).config.model_type in FUSED
-    is_native = decoder is NativeDecoder or (not is_fused and models.has_native_kernels())
-    if is_native and not models.has_native_kernels():
+    if decoder is NativeDecoder and not models.has_native_kernels():
         pytest.skip("this machine has no C compiler with OpenMP")
-    # These families run on the stock decoder when their activation is not SiLU.
-    with patch("specfleet_workers.engine.loading.can_fuse", return_value=decoder is not StockModel):
-        engine = models.load(folder, kernel="native" if is_native else "portable")
+    # Llama-shaped families run on the stock decoder when their activation is not SiLU.
+    with patch.object(backend, "can_fuse", return_value=decoder is not StockModel):
+        engine = models.load(folder, kernel="native" if decoder is NativeDecoder else "portable")
     assert isinstance(runner_of(engine), decoder)
     return engine
 
@@ -42,7 +46,11 @@ def load(folder, decoder):
 def loaded(request, tmp_path_factory):
     """From a bfloat16 checkpoint, as most are published."""
     family, decoder = request.param
-    folder = models.save(models.random_model(family).bfloat16(), tmp_path_factory.mktemp(family))
+    if family == MIXTURE:
+        model = models.random_model("gemma4_text", **models.GEMMA4_MIXTURE)
+    else:
+        model = models.random_model(family)
+    folder = models.save(model.bfloat16(), tmp_path_factory.mktemp(family))
     return folder, load(folder, decoder)
 
 

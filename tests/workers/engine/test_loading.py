@@ -6,6 +6,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from specfleet_common.errors import FatalError
+from specfleet_workers.engine import loading
 from specfleet_workers.engine.backends import probe
 from specfleet_workers.engine.backends.native.matrix import NATIVE
 from specfleet_workers.engine.backends.torch import kernels
@@ -32,9 +33,7 @@ def logits_of(engine):
 
 
 def needs(kernel):
-    if kernel not in probe.rank_kernels(
-        [kernel, kernels.PORTABLE], "auto", torch.float32, 64, 4096
-    ):
+    if kernel not in probe.working_kernels([kernel, kernels.PORTABLE], "auto", torch.float32, 64):
         assert not EXPECTED[kernel.name](), f"the probe refused the {kernel.name} kernel"
         pytest.skip(f"this machine has no {kernel.name} kernel")
 
@@ -127,9 +126,45 @@ def test_a_gpu_that_is_not_there_is_named(tiny):
         models.load(tiny, device="cuda:99")
 
 
+def test_a_gpu_never_multiplies_float32_in_tf32(monkeypatch):
+    """torch starts with that on if TORCH_ALLOW_TF32_CUBLAS_OVERRIDE is set."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    monkeypatch.setattr(torch.cuda, "set_device", (chosen := []).append)
+    torch.backends.cuda.matmul.allow_tf32 = True
+    assert [loading._use_device("cuda:1", 0, 1)] == chosen == [torch.device("cuda", 1)]
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("drafter", [False, True])
 def test_cuda_runs_in_the_checkpoints_dtype(narrow, drafter):
     engine = models.load(narrow, drafter, device="cuda")
     assert engine.cache.pools[0][0].dtype == torch.bfloat16
     assert torch.cosine_similarity(logits_of(engine), models.stock_logits(narrow, PROMPT), 0) > 0.97
+
+
+def test_the_fingerprint_tells_apart_each_choice_that_rounds(tiny):
+    choices = [{}, {"kv_dtype": "float16"}, {"quantize": "int8"}, {"quantize": "int4"}]
+    if models.has_native_kernels():
+        choices += [
+            {"quantize": "int4", "kv_dtype": "float32"},
+            {"quantize": "int4", "kernel": "portable"},
+        ]
+    fingerprints = [models.load(tiny, **choice).fingerprint for choice in choices]
+    assert len(set(fingerprints)) == len(choices)
+    assert models.load(tiny, kv_dtype="float32").fingerprint == fingerprints[0]
+
+
+def test_torchs_attention_takes_a_16_bit_cache(tiny):
+    engine = models.load(tiny, kernel="portable", kv_dtype="float16")
+    assert engine.cache.shape.dtype == torch.float16
+    sequence = Sequence(engine.cache)
+    sequence.commit(0, tokens := list(range(20, 50)))
+    sequence.reserve(0)
+    (logits,) = engine.run([Chunk(sequence, len(tokens))])
+    torch.testing.assert_close(logits[0], models.stock_logits(tiny, tokens), atol=3e-2, rtol=0)
+
+
+def test_a_kernel_for_dense_weights_refuses_quantised_ones(tiny):
+    with pytest.raises(FatalError, match="onednn kernel takes only dense weights"):
+        models.load(tiny, kernel="onednn", quantize="int8")

@@ -1,25 +1,22 @@
 """A pass waits for the device once, whatever its requests ask for."""
 
-import warnings
 from dataclasses import replace
 from unittest.mock import patch
 
 import pytest
 import torch
-from torch import Tensor
-from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
 from specfleet_common.drafting.tree import ROOT, TokenTree
 from specfleet_common.errors import FatalError
-from specfleet_common.grammar.compiler import GrammarCompiler
+from specfleet_common.grammar.pool import GrammarPool
 from specfleet_common.protocol.messages import Verified
 from specfleet_common.sampling import Draws, Sampling
 from specfleet_workers.draft import Drafter
 from specfleet_workers.engine.transfer import Deferred, download
 from specfleet_workers.target import Target
 from tests.support import models
-from tests.support.scheduling import Harness, constrained, draft, verify
+from tests.support.scheduling import FREE_ROWS, Harness, constrained, draft, verify
+from tests.support.traffic import Waits, count_cuda_waits
 
 CPU = torch.device("cpu")
 TREE = TokenTree([7, 8, 9], [ROOT, ROOT, 1], [0.0] * 3, [False] * 3)
@@ -31,33 +28,6 @@ SAMPLINGS = [
     Sampling(300, min_tokens=9, end_tokens=(2,)),
     Sampling(300, 4, 1.0, verification="rejection"),
 ]
-
-
-class Waits(TorchFunctionMode):
-    """Counts what would wait for a GPU. The meta device stands in for one, and holds no values."""
-
-    def __init__(self, byte):
-        super().__init__()
-        self.count = 0
-        self._byte = byte  # what comes down in place of values
-
-    def __torch_function__(self, function, types, args=(), kwargs=None):
-        kwargs = kwargs or {}
-        name = function.__name__
-        is_on_device = bool(args) and isinstance(args[0], Tensor) and args[0].is_meta
-        if name == "cpu" and is_on_device:
-            self.count += 1
-            return torch.full_like(args[0], self._byte, device="cpu")
-        output = function(*args, **kwargs)  # reading a value raises
-        if name in ("__getitem__", "__setitem__") and is_on_device:
-            index = args[1] if isinstance(args[1], tuple) else (args[1],)
-            self.count += any(isinstance(part, list) for part in index)
-        elif isinstance(output, Tensor) and output.is_meta:
-            self.count += name in ("tensor", "new_tensor", "as_tensor")
-        on_host = [x for x in tree_leaves(args) if isinstance(x, Tensor) and not x.is_meta]
-        if on_host and (is_on_device or getattr(output, "is_meta", False)):
-            self.count += not kwargs.get("non_blocking")
-        return output
 
 
 def jobs(role):
@@ -72,8 +42,10 @@ def jobs(role):
 
 
 def about_to_run(folder, role, **options):
-    compiler = GrammarCompiler(models.tokenizer_of(folder), 300, [models.EOS])
-    harness = Harness(folder, role, compile_grammar=compiler.start, kernel="portable", **options)
+    grammars = GrammarPool(models.tokenizer_of(folder), 300, [models.EOS])
+    harness = Harness(
+        folder, role, start_grammar=grammars.start, costs=FREE_ROWS, kernel="portable", **options
+    )
     harness.receive(*jobs(role))
     harness.engine.cache.move([1], [0])
     return harness
@@ -98,13 +70,7 @@ def test_a_pass_of_every_kind_of_request_makes_one_transfer(role, family, tmp_pa
 @pytest.mark.parametrize("role", [Target, Drafter])
 def test_cuda_itself_counts_one_wait_a_pass(tiny, role):
     harness = about_to_run(tiny, role, device="cuda")
-    with warnings.catch_warnings(record=True, action="always") as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            harness.scheduler.step()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(w.message) for w in caught) == 1
+    assert count_cuda_waits(harness.scheduler.step) == 1
     assert [len(rows) for rows in harness.passes] == [2 * len(SAMPLINGS)]
     assert not any(hasattr(reply, "reason") for reply in harness.scheduler.take_replies())
 

@@ -7,12 +7,16 @@ import itertools
 import math
 import random
 from collections import Counter
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
 import torch
 
+from specfleet_common.drafting.acceptance import Acceptance
 from specfleet_common.drafting.limits import TreeLimits
+from specfleet_common.drafting.merge import TreeMerger
+from specfleet_common.drafting.sources import Hint
 from specfleet_common.drafting.tree import ROOT, TokenTree
 from specfleet_common.protocol.messages import DraftJob, VerifyJob
 from specfleet_common.request_setup import RequestSetup
@@ -30,7 +34,8 @@ PROMPT, LENGTH, SAMPLES = [0, 1, 2, 0], 3, 700
 # Row t is the distribution after token t.
 P = torch.tensor([[0.3, 0.4, 0.3], [0.5, 0.3, 0.2], [0.2, 0.25, 0.55]])
 Q = torch.tensor([[0.7, 0.2, 0.1], [0.1, 0.6, 0.3], [0.45, 0.35, 0.2]])
-ENGINE = SimpleNamespace(vocab_size=3, max_context=99, cache=SimpleNamespace(capacity=99))
+CACHE = SimpleNamespace(capacity=99, pages=SimpleNamespace(max_idle=0))
+ENGINE = SimpleNamespace(vocab_size=3, max_context=99, cache=CACHE)
 
 
 def p_value(observed, expected):
@@ -49,6 +54,8 @@ class Rule:
 
     spec = SimpleNamespace(eos_tokens=())
     closers = 0
+    error = None
+    use = SimpleNamespace(impatient=nullcontext)
 
     def __init__(self, last=None):
         self.mask = {0: 0b010, 2: 0b101}.get(last, 0b111)
@@ -56,6 +63,9 @@ class Rule:
 
     def allows(self, token):
         return bool(self.mask >> token & 1)
+
+    def fetch(self, states, **_):
+        pass
 
     def after(self, token):
         return Rule(token)
@@ -85,15 +95,32 @@ def run(role, table, job, setup, state):
     return reply
 
 
-def generate(drafter, setup, limits, masked):
+class Stubborn:
+    """A source that is sure of a 2, wherever it is asked."""
+
+    def hints(self, path, allows):
+        return [Hint(2, "prediction", 0, 0.9)]
+
+
+def merged(draft, setup):
+    """Merges as the orchestrator does, with room for more nodes than the drafter had."""
+    limits = TreeLimits.fixed(5, 5, 3)
+    trees = {"model": draft.tree}
+    merger = TreeMerger(limits, lambda: limits, setup, Acceptance(), None, trees, [Stubborn()])
+    if draft.draws:
+        merger.keep_whole("model")
+    return merger.grow()
+
+
+def generate(drafter, setup, limits, masked, merges=False):
     tokens, accepted = list(PROMPT), 0
     while len(tokens) < len(PROMPT) + LENGTH:
         state = Rule().after_all(tokens[len(PROMPT) :]) if masked else None
         job = HEADER | {"base": 0, "tokens": tokens}
         draft = run(drafter, Q, DraftJob(**job, limits=limits), setup, state)
-        tree = draft.tree
+        tree = merged(draft, setup) if merges else draft.tree
         if masked:
-            tree, _ = graft(tree, state, [], JumpPlanner(None, lambda _: b"x", 9), limits, "exact")
+            tree, _ = graft(tree, state, [], JumpPlanner(lambda _: b"x", 9), limits, "exact")
         check = VerifyJob(**job, tree=tree, draws=draft.draws)
         verdict = run(Target("t", ENGINE), P, check, setup, state)
         tokens += [*(tree.tokens[node] for node in verdict.path), verdict.bonus]
@@ -115,6 +142,7 @@ def exact(temperature, top_k, masked):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("rule", ["match", "rejection"])
 @pytest.mark.parametrize(
     ("limits", "temperature", "top_k", "masked"),
@@ -135,6 +163,17 @@ def test_sequences_have_the_targets_probabilities(rule, limits, temperature, top
         accepted += count
     assert p_value(observed, exact(temperature, top_k, masked)) > 0.001
     assert accepted > SAMPLES / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rule", ["match", "rejection"])
+def test_another_sources_nodes_leave_those_probabilities_alone(rule):
+    drafter, observed = Drafter("d", ENGINE), Counter()
+    for seed in range(SAMPLES):
+        setup = RequestSetup(len(PROMPT), Sampling(3, seed, 1.0, verification=rule))
+        tokens, _ = generate(drafter, setup, TreeLimits.fixed(1, 2, 2), masked=False, merges=True)
+        observed[tokens] += 1
+    assert p_value(observed, exact(1.0, 3, masked=False)) > 0.001
 
 
 def first_tokens(p, q, rule, children):

@@ -15,7 +15,7 @@ from transformers import (
 from specfleet_common.drafting.tree import ROOT, TokenTree
 from specfleet_common.sampling import Sampling
 from specfleet_workers.sampling.logits import Rows, process, score, truncate
-from specfleet_workers.sampling.noise import _key, gumbel
+from specfleet_workers.sampling.noise import gumbel, noise_key
 from specfleet_workers.sampling.verification import Proposal, verify
 
 CPU = torch.device("cpu")
@@ -45,7 +45,7 @@ def test_noise_depends_only_on_seed_position_and_token():
 
 def test_noise_equals_splitmix_in_unbounded_integers():
     def expected(token):
-        x = (_key(-5, 9) + token * 0x9E3779B97F4A7C15) % 2**64
+        x = (noise_key(-5, 9) + token * 0x9E3779B97F4A7C15) % 2**64
         x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
         x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
         return (((x ^ x >> 31) >> 12) + 0.5) / 2**52

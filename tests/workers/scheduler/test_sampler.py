@@ -8,17 +8,17 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from specfleet_common.drafting.tree import ROOT, TokenTree
-from specfleet_common.grammar.compiler import GrammarCompiler
+from specfleet_common.grammar.pool import GrammarPool
 from specfleet_common.protocol.messages import Failed
 from specfleet_common.sampling import Sampling
 from specfleet_workers.context import Context
 from specfleet_workers.draft import Drafter
-from specfleet_workers.sampling import verification
+from specfleet_workers.sampling import guessing, verification
 from specfleet_workers.scheduler import sampler
 from specfleet_workers.scheduler.table import RUNNING_S
 from specfleet_workers.target import Target
 from tests.support import models
-from tests.support.scheduling import Harness, constrained, draft, verify
+from tests.support.scheduling import FREE_ROWS, Harness, constrained, draft, verify
 
 PENALTIES = {"repetition_penalty": 1.5, "frequency_penalty": 0.7, "presence_penalty": 0.3}
 SAMPLINGS = [
@@ -26,6 +26,13 @@ SAMPLINGS = [
     Sampling(300, 0, 0.7, top_k=4, top_p=0.9, logit_bias=((7, 9.0), (8, 9.0)), **PENALTIES),
     Sampling(300, 0, 1.0, verification="rejection"),
 ]
+
+
+@pytest.fixture
+def in_torch(monkeypatch):
+    """Samples as on a GPU."""
+    for module in (guessing, verification):
+        monkeypatch.setattr(module, "can_sample_natively", lambda logits: False)
 
 
 def jobs(role, samplings, count):
@@ -43,12 +50,16 @@ def jobs(role, samplings, count):
 
 
 def harness_of(folder, role):
-    compiler = GrammarCompiler(models.tokenizer_of(folder), 300, [models.EOS])
-    return Harness(folder, role, compile_grammar=compiler.start)
+    grammars = GrammarPool(models.tokenizer_of(folder), 300, [models.EOS])
+    return Harness(folder, role, start_grammar=grammars.start, costs=FREE_ROWS)
 
 
 @pytest.mark.parametrize("role", [Target, Drafter])
-def test_a_request_gets_in_a_group_what_it_gets_alone(tiny, role, monkeypatch):
+@pytest.mark.parametrize("is_native", [False, True])
+def test_a_request_gets_in_a_group_what_it_gets_alone(tiny, role, is_native, request, monkeypatch):
+    if not is_native:
+        request.getfixturevalue("in_torch")
+
     def replies(max_logits):
         monkeypatch.setattr(sampler, "_MAX_CPU_LOGITS", max_logits)
         harness = harness_of(tiny, role)
@@ -71,7 +82,7 @@ class Operations(TorchDispatchMode):
 
 
 @pytest.mark.parametrize("role", [Target, Drafter])
-def test_more_requests_of_one_kind_take_no_more_operations(tiny, role, monkeypatch):
+def test_more_requests_of_one_kind_take_no_more_operations(tiny, in_torch, role, monkeypatch):
     counts = []
 
     def counting(*arguments):
@@ -109,7 +120,7 @@ def test_a_request_that_cannot_be_sampled_fails_alone(tiny, monkeypatch):
     }
 
 
-def test_a_tree_too_large_to_sample_is_dropped_and_not_the_request(tiny, monkeypatch):
+def test_a_tree_too_large_to_sample_is_dropped_and_not_the_request(tiny, in_torch, monkeypatch):
     process, spoiled = verification.process, []
 
     def short_of_memory(logits, *arguments):

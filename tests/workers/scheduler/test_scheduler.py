@@ -1,14 +1,12 @@
 """Both roles behind the scheduler, with no Redis."""
 
 import re
-import threading
 
 import pytest
 
 from specfleet_common.drafting.tree import TokenTree
 from specfleet_common.errors import FatalError
-from specfleet_common.grammar.compiler import GrammarCompiler
-from specfleet_common.model.families import FAMILIES
+from specfleet_common.grammar.pool import GrammarPool
 from specfleet_common.protocol.messages import (
     Ahead,
     Drafted,
@@ -24,11 +22,13 @@ from specfleet_workers.draft import Drafter
 from specfleet_workers.scheduler.table import FORGOTTEN_S, RUNNING_S, STALE_S
 from specfleet_workers.target import Target
 from tests.support import models
+from tests.support.models import FAMILIES
 from tests.support.scheduling import Harness, constrained, draft, header, speculate, verify
 
 KV_GB_PER_TOKEN = 512 / 1e9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_whole_generation_equals_transformers(family, tmp_path):
     folder = models.save(models.random_model(family), tmp_path)
@@ -52,7 +52,7 @@ def test_whatever_waits_shares_a_pass_and_a_long_prompt_goes_in_chunks(tiny, rol
     replies = worker.ask(job("long", list(range(3, 103))), job("b", [5, 6]), job("c", [7]))
     worker.now += RUNNING_S
     replies += worker.ask()
-    assert worker.passes[0] == [32, 2, 1]  # 32 rows cost four plain passes
+    assert sorted(worker.passes[0]) == [1, 2, 32]  # 32 rows cost four plain passes
     assert sorted(reply.request for reply in replies) == ["b", "c", "long"]
 
 
@@ -62,15 +62,16 @@ def test_a_prompt_rides_on_the_passes_of_running_requests_until_they_end(tiny):
     assert target.ask(verify("new", prompt)) == []
     assert [reply.request for reply in target.ask(verify("running", [6], base=1))] == ["running"]
     (reply,) = target.ask(Release(**header("running")))
-    assert target.passes == [[1], [1, 32], [40], [40], [8]]
+    assert target.passes == [[1], [32, 1], [32], [40], [16]]
     assert [reply.bonus] == models.stock_greedy(tiny, prompt, 1)
 
 
 def test_the_last_part_of_a_prompt_waits_for_running_requests_too(tiny):
     target = Harness(tiny)
-    target.ask(verify("running", [5]), verify("new", list(range(3, 43))))
-    target.ask(verify("running", [6], base=1))
-    assert target.passes == [[1, 32], [1, 8]]
+    target.ask(verify("running", [5]))
+    target.ask(verify("running", [6], base=1), verify("new", list(range(3, 43))))
+    target.ask(verify("running", [7], base=2))
+    assert target.passes == [[1], [32, 1], [8, 1]]
 
 
 def test_a_worker_without_the_base_asks_for_the_whole_context(tiny):
@@ -135,23 +136,12 @@ def test_a_drafter_without_room_answers_at_once_with_no_tree(tiny):
 
 
 @pytest.fixture(scope="module")
-def compiler(tiny):
-    return GrammarCompiler(models.tokenizer_of(tiny), 300, [models.EOS])
+def grammars(tiny):
+    return GrammarPool(models.tokenizer_of(tiny), 300, [models.EOS])
 
 
-def test_a_grammar_that_is_slow_to_compile_holds_nobody_up(tiny, compiler):
-    may_finish = threading.Event()
-    target = Harness(tiny, compile_grammar=lambda s: may_finish.wait(60) and compiler.start(s))
-    target.scheduler.receive(constrained(verify("slow", [5]), "[0-9]"))
-    target.scheduler.receive(verify("plain", [5]))
-    target.scheduler.step()
-    assert [reply.request for reply in target.scheduler.take_replies()] == ["plain"]
-    may_finish.set()
-    assert models.tokenizer_of(tiny).decode(target.ask()[0].bonus).isdigit()
-
-
-def test_the_drafter_drafts_under_the_mask_and_steps_over_forced_text(tiny, compiler):
-    drafter = Harness(tiny, Drafter, compile_grammar=compiler.start)
+def test_the_drafter_drafts_under_the_mask_and_steps_over_forced_text(tiny, grammars):
+    drafter = Harness(tiny, Drafter, start_grammar=grammars.start)
     (reply,) = drafter.ask(constrained(draft("a", [5]), "[01]:::[01]", jump=True))
     paths = [reply.tree.path_tokens(node) for node in range(len(reply.tree))]
     texts = models.tokenizer_of(tiny).batch_decode(paths, skip_special_tokens=True)
@@ -195,7 +185,7 @@ def changed(job, **fields):
 def test_a_request_that_breaks_its_pass_fails_alone(tiny):
     target = Harness(tiny)
     target.sabotage = lambda batch: 1 / (66 not in batch.tokens)
-    replies = target.ask(*(verify(str(token), [5, token]) for token in range(60, 70)))
+    replies = target.ask_once(*(verify(str(token), [5, token]) for token in range(60, 70)))
     assert [reply.request for reply in replies if isinstance(reply, Failed)] == ["66"]
     bonuses = {int(reply.request): [reply.bonus] for reply in replies if reply.request != "66"}
     assert bonuses == {t: models.stock_greedy(tiny, [5, t], 1) for t in range(60, 70) if t != 66}
@@ -209,9 +199,7 @@ def test_out_of_memory_shrinks_batches_prompts_and_trees(tiny):
     target, prompts = Harness(tiny), [list(range(n, n + 25)) for n in (10, 20, 30)]
     target.sabotage = run_out
     chain = TokenTree([7] * 6, list(range(-1, 5)), [0.0] * 6, [False] * 6)
-    replies = target.ask(*(verify(str(p[0]), p, tree=chain) for p in prompts))
-    target.now += RUNNING_S  # those that were answered do not come back
-    replies += target.ask()
+    replies = target.ask_once(*(verify(str(p[0]), p, tree=chain) for p in prompts))
     assert [[reply.bonus] for reply in replies] == [
         models.stock_greedy(tiny, p, 1) for p in prompts
     ]
@@ -282,3 +270,24 @@ def test_what_was_drafted_ahead_survives_the_commit(tmp_path):
         changed(draft("a", truth[len(committed) : 7], base=len(prompt + committed)), round=2)
     )
     assert reply.first_guess == truth[7]  # from KV that has moved twice
+
+
+def test_a_request_that_fills_the_cache_lends_its_end_to_a_small_one(tiny):
+    target = Harness(tiny, kv_cache_gb=129 * KV_GB_PER_TOKEN, prefix_cache=0)
+    large = list(range(3, 123))
+    target.ask(verify("large", large))
+    (reply,) = target.ask(verify("small", [5] * 20), verify("large", [9], base=120))
+    assert [reply.bonus] == models.stock_greedy(tiny, [5] * 20, 1)
+    (reply,) = target.ask(Release(**header("small")))
+    assert target.passes[-1] == [121 - 96]
+    assert [reply.bonus] == models.stock_greedy(tiny, [*large, 9], 1)
+
+
+def test_small_requests_cannot_keep_a_large_one_from_the_cache_for_ever(tiny, monkeypatch):
+    monkeypatch.setattr("specfleet_workers.scheduler.table.STARVED_PASSES", 5)
+    target = Harness(tiny, kv_cache_gb=65 * KV_GB_PER_TOKEN)
+    target.receive(verify("large", [6] * 60))
+    answered = [reply.request for reply in target.ask(verify("small", [5]))]
+    for base in range(1, 6):
+        answered += [reply.request for reply in target.ask(verify("small", [5], base=base))]
+    assert answered == [*["small"] * 5, "large"]

@@ -1,8 +1,10 @@
 """A loaded model and its KV cache: chunks in, logits out."""
 
 from dataclasses import dataclass, field
+from itertools import zip_longest
 from typing import Any
 
+import structlog
 import torch
 from torch import Tensor
 
@@ -11,7 +13,10 @@ from specfleet_common.protocol.placement import Placement
 from specfleet_common.protocol.tuning import Tuning
 from specfleet_workers.engine.batch import Batch, Chunk, Decoder
 from specfleet_workers.engine.cache.kv_cache import KVCache
+from specfleet_workers.engine.head import Head
 from specfleet_workers.engine.parallel.leader import Followers
+
+log = structlog.get_logger()
 
 
 def is_out_of_memory(error: Exception) -> bool:
@@ -37,10 +42,14 @@ class Engine:
     vocab_size: int
     max_context: int
     kernel: str
-    fingerprint: str
+    fingerprint: str  # `Fingerprint.weights`
+    details: dict[str, str] = field(default_factory=dict)  # all else that can change a token
+    dtype: torch.dtype = torch.float32  # of the activations
     tuning: Tuning = field(default_factory=Tuning)
     followers: Followers | None = None  # the other ranks, if it leads any
     max_rows: int = 2**20  # of a pass
+    expert_rows: int = 1  # with more than these, a pass of a mixture reads most of its experts
+    head: Head | None = None
 
     @property
     def device(self) -> torch.device:
@@ -81,7 +90,20 @@ class Engine:
             batch.add(chunk)
         batch.moves = self.cache.settle()  # last, so that other ranks are sure to hear of them
         logits = self.decoder(batch)
+        if self.head and batch.hidden is not None:
+            _absorb(self.head, batch, batch.hidden)
         parts = logits[:, : self.vocab_size].float().split([c.num_logit_rows for c in chunks])
-        for chunk in chunks:
-            chunk.sequence.advance(chunk.num_tokens, len(chunk.nodes))
+        for chunk, walk in zip_longest(chunks, batch.walks):
+            chunk.sequence.advance(chunk.num_tokens, len(chunk.nodes), walk)
         return list(parts)
+
+
+def _absorb(head: Head, batch: Batch, hidden: Tensor) -> None:
+    """The pass stands if the head fails. Slots that it has not filled only spoil its guesses."""
+    try:
+        head.absorb(batch, hidden)
+    except Exception as error:
+        raise_if_fatal(error)
+        if (cause := first_line(error)) != head.fault:
+            log.warning("the head failed", head=head.name, cause=cause)
+        head.fault = cause

@@ -44,6 +44,8 @@ def download(values: Sequence[Deferred[T]], device: torch.device) -> list[Callab
     It waits for the device even if there are no values.
     """
     tensors = {id(tensor): tensor for value in values for tensor in value.tensors}
+    if not tensors and device.type == "cpu":
+        return [value.finish for value in values]
     parts = [_bytes_of(tensor) for tensor in tensors.values()]
     joined = torch.cat(parts) if parts else torch.empty(1, dtype=torch.uint8, device=device)
     pieces = joined.cpu().split([len(part) for part in parts] or 1)

@@ -39,10 +39,14 @@ class Rows:
         return [(seed, position) for position in self.positions]
 
 
-def stacked(logits: Sequence[Tensor], requests: Sequence[Rows]) -> Tensor:
-    """Joins the requests' logits into one tensor."""
+def check_rows(logits: Sequence[Tensor], requests: Sequence[Rows]) -> None:
     if [len(part) for part in logits] != [len(rows.paths) for rows in requests]:
         raise ValueError("a request has other rows than it asked for")  # and would shift the rest
+
+
+def stacked(logits: Sequence[Tensor], requests: Sequence[Rows]) -> Tensor:
+    """Joins the requests' logits into one tensor."""
+    check_rows(logits, requests)
     return torch.cat(list(logits)) if len(logits) > 1 else logits[0]
 
 
@@ -61,9 +65,12 @@ def process(logits: Tensor, requests: Sequence[Rows], sampling: Sampling) -> Ten
     if any(rows.masks is not None for rows in requests):
         logits = _apply_masks(logits, requests)
     logits = _bar_early_end(logits, [p for rows in requests for p in rows.positions], sampling)
-    if bias := [pair for pair in sampling.logit_bias if pair[0] < logits.shape[1]]:
-        tokens = upload([token for token, _ in bias], logits.device)
-        values = upload([value for _, value in bias], logits.device, logits.dtype)
+    if bias := sampling.logit_bias:
+        tokens = torch.frombuffer(bias.tokens, dtype=torch.long)
+        values = torch.frombuffer(bias.values, dtype=torch.float64).to(logits.dtype)
+        is_known = tokens < logits.shape[1]
+        tokens = upload(tokens[is_known], logits.device)
+        values = upload(values[is_known], logits.device)
         logits = logits.index_add(1, tokens, values.expand(len(logits), -1))
     return _penalise(logits, requests, sampling)
 
@@ -96,11 +103,11 @@ def score(processed: Tensor, places: list[Place], sampling: Sampling) -> Tensor:
 def _apply_masks(logits: Tensor, requests: Sequence[Rows]) -> Tensor:
     masks = [mask for rows in requests for mask in rows.masks or [-1] * len(rows.paths)]
     closers = [bits for rows in requests for bits in rows.closers or [0] * len(rows.paths)]
-    masked = logits.masked_fill(~_unpack(masks, logits), -torch.inf)
+    masked = logits.masked_fill(~unpack_masks(masks, logits), -torch.inf)
     if not (closing := [row for row, bits in enumerate(closers) if bits]):
         return masked
     index = upload(closing, logits.device)
-    closes = _unpack([closers[row] for row in closing], logits)
+    closes = unpack_masks([closers[row] for row in closing], logits)
     kept, before = (
         x.index_select(0, index).masked_fill_(closes, -torch.inf).logsumexp(1, keepdim=True)
         for x in (masked, logits)
@@ -108,7 +115,7 @@ def _apply_masks(logits: Tensor, requests: Sequence[Rows]) -> Tensor:
     return masked.index_add_(0, index, torch.where(closes & kept.isfinite(), kept - before, 0))
 
 
-def _unpack(masks: Sequence[int], like: Tensor) -> Tensor:
+def unpack_masks(masks: Sequence[int], like: Tensor) -> Tensor:
     width = like.shape[1]
     num_bytes = -(-width // 8)
     kept = (1 << width) - 1
@@ -120,10 +127,12 @@ def _unpack(masks: Sequence[int], like: Tensor) -> Tensor:
 
 def _bar_early_end(logits: Tensor, positions: list[int], sampling: Sampling) -> Tensor:
     rows = [row for row, position in enumerate(positions) if position < sampling.min_tokens]
-    tokens = [token for token in sampling.end_tokens if token < logits.shape[1]]
-    if not (rows and tokens):
+    if not (rows and sampling.end_tokens):
         return logits
-    places = upload([row * logits.shape[1] + end for row in rows for end in tokens], logits.device)
+    width = logits.shape[1]
+    tokens = torch.frombuffer(array("q", sampling.end_tokens), dtype=torch.long)
+    places = torch.tensor(rows)[:, None] * width + tokens[tokens < width]
+    places = upload(places.flatten(), logits.device)
     barred = logits.flatten().index_fill(0, places, -torch.inf).view_as(logits)
     # A grammar that allows only the end overrides `min_tokens`.
     return torch.where(barred.amax(1, keepdim=True) == -torch.inf, logits, barred)
@@ -131,9 +140,9 @@ def _bar_early_end(logits: Tensor, positions: list[int], sampling: Sampling) -> 
 
 def _penalise(logits: Tensor, requests: Sequence[Rows], sampling: Sampling) -> Tensor:
     """Applies the penalties. Repetition counts the prompt too; the others, only the output."""
-    repetition = sampling.repetition_penalty
-    if repetition == 1 and not sampling.presence_penalty and not sampling.frequency_penalty:
+    if not sampling.penalises:
         return logits
+    repetition = sampling.repetition_penalty
     in_prompt, counts = _count(requests, logits)
     if repetition != 1:
         seen = (counts + in_prompt) > 0

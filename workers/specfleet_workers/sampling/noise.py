@@ -26,7 +26,7 @@ _MULTIPLIERS = ((30, _signed(0xBF58476D1CE4E5B9)), (27, _signed(0x94D049BB133111
 def gumbel(places: list[Place], vocab_size: int, device: torch.device) -> Tensor:
     """Makes the noise for each place, as [places, vocabulary] in float32."""
     distinct = {place: row for row, place in enumerate(set(places))}
-    numbers = [_key(*place) for place in distinct] + [distinct[place] for place in places]
+    numbers = [noise_key(*place) for place in distinct] + [distinct[place] for place in places]
     keys, rows = upload(numbers, device).split([len(distinct), len(places)])
     bits = keys[:, None] + torch.arange(vocab_size, device=device) * _STEP
     for shift, multiplier in _MULTIPLIERS:
@@ -41,10 +41,10 @@ def gumbel(places: list[Place], vocab_size: int, device: torch.device) -> Tensor
 
 def generator(seed: int, purpose: str) -> torch.Generator:
     """Makes a generator for `rejection`, whose coins must be independent of the Gumbel noise."""
-    return torch.Generator().manual_seed(_key(seed, purpose))
+    return torch.Generator().manual_seed(noise_key(seed, purpose))
 
 
-def _key(seed: int, use: int | str) -> int:
+def noise_key(seed: int, use: int | str) -> int:
     digest = hashlib.blake2b(f"{seed} {use}".encode(), digest_size=8).digest()
     return int.from_bytes(digest, "little", signed=True)
 

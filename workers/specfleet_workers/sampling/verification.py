@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from specfleet_common.sampling import Draws, Logprobs, Sampling
 from specfleet_workers.engine.transfer import Deferred, download, upload
 from specfleet_workers.sampling import rejection
 from specfleet_workers.sampling.logits import Rows, process, score, spans
+from specfleet_workers.sampling.native import NativeSampler, can_sample_natively
+
+NOT_FINITE = "the model's logits are not finite"
 
 
 @dataclass(frozen=True)
@@ -38,6 +42,9 @@ def verify(proposals: Sequence[Proposal], logits: Tensor) -> list[Deferred[Verdi
     """Verifies the trees of requests of one `Sampling.group`, without waiting for the device."""
     sampling = proposals[0].sampling
     requests = [proposal.rows for proposal in proposals]
+    if can_sample_natively(logits) and not sampling.rejects:
+        parts = zip(proposals, spans(requests), strict=True)
+        return [Deferred((), partial(_walk, proposal, logits[span])) for proposal, span in parts]
     processed = process(logits, requests, sampling)
     if sampling.rejects:
         (rows,) = requests  # such a request is a group of its own
@@ -69,6 +76,28 @@ def warm_up(vocab_size: int, device: torch.device) -> None:
         download(verify([proposal], logits), device)
 
 
+def _walk(proposal: Proposal, logits: Tensor) -> Verdict:
+    """Samples only the rows that are reached, as a CPU can without waiting for anything."""
+    sampler = NativeSampler(logits, proposal.rows, proposal.sampling)
+    count = proposal.sampling.top_logprobs
+    path: list[int] = []
+    logprobs: list[Logprobs] = []
+    node = ROOT
+    while True:
+        row = sampler.process(node + 1)
+        if not (best := sampler.top(sampler.score(row, node + 1), 1)):
+            raise ValueError(NOT_FINITE)
+        token = best[0][0]
+        if count is not None:
+            top = sampler.top(row, max(count, 1))
+            total = sampler.log_total(row, peak=top[0][1])
+            others = [(other, logit - total) for other, logit in top[:count]]
+            logprobs.append(Logprobs(row.item(token) - total, others))
+        if (child := proposal.tree.child(node, token)) is None:
+            return Verdict(path, token, logprobs)
+        path.append(node := child)
+
+
 def _reached(trees: list[TokenTree], picks: Tensor) -> Tensor:
     """Finds the rows that are reached: every row above has picked the token that leads there."""
     if not any(trees):
@@ -90,7 +119,7 @@ def _verdict(
 ) -> Verdict:
     used = [row for row in range(len(reached)) if reached[row]]  # one path, since siblings differ
     if not all(math.isfinite(peaks[row]) for row in used):
-        raise ValueError("the model's logits are not finite")
+        raise ValueError(NOT_FINITE)
     scores = [_logprobs(*(table[row] for table in logprobs)) for row in used if logprobs]
     return Verdict([row - 1 for row in used[1:]], picks[used[-1]], scores)
 

@@ -1,46 +1,26 @@
 """Decides which jobs get rows in the next pass, and whose KV they take. Values in, values out."""
 
-from collections import Counter
-from collections.abc import Sequence
+from bisect import bisect_left
+from collections.abc import Collection, Mapping, Sequence
+from math import inf
 from typing import NamedTuple
 
 from specfleet_common.drafting.costs import CostCurve
+from specfleet_workers.scheduler.demand import Demand, PassLimits
+from specfleet_workers.scheduler.room import Room
+from specfleet_workers.scheduler.turns import Turns
 
-# A round's few new tokens are no prefill, and never wait for one.
-_MAX_ROUND_TOKENS = 32
-# Beside running requests, a prefill's chunk may take as long as this many plain passes.
-_PREFILL_PASSES = 4.0
-
-
-class Demand(NamedTuple):
-    """What one request holds and asks for. One that cannot run may still lose its KV."""
-
-    pages: Sequence[int]  # that it holds, perhaps with others
-    num_pages: int  # that its tokens and tree need in all
-    num_tokens: int
-    num_cached: int
-    num_nodes: int
-    num_cached_nodes: int
-    is_new: bool  # it has had no reply yet
-    is_runnable: bool
-    is_stale: bool  # so long without a job that even later requests may take its KV
-
-    def is_prefill(self, prefill_chunk: int) -> bool:
-        """Counts a prompt's last chunk too, or it would start a pass just before running jobs."""
-        is_partly_done = self.is_new and 0 < self.num_cached < self.num_tokens
-        num_uncached = self.num_tokens - self.num_cached
-        return is_partly_done or num_uncached > min(_MAX_ROUND_TOKENS, prefill_chunk)
-
-
-class PassLimits(NamedTuple):
-    """What the jobs of one pass have to share."""
-
-    max_rows: int  # the first job's tree may pass it
-    prefill_chunk: int  # the most tokens of all prefills together
-    num_free_pages: int
-    costs: CostCurve  # read only if there is a prefill
-    jobs_wait: bool  # see `Role`
-    expects_rounds: bool  # a running request is about to send its next job
+# A newcomer waits out the pass under way, so a full pass takes only this many plain passes...
+_PLAIN_PASSES = 4.0
+# ...or more, if a row would then cost more than this many times what it does in a whole chunk.
+_MAX_ROW_COST = 1.05
+# A prompt's turn is this part of a full pass.
+_TURNS = 8
+# Bulk rows may make a pass of interactive ones take this many times as long.
+_SPARE = 1.5
+# A pass has room for this many of its dearest turn, so that others can get as much as that job.
+_DEAREST_TURNS = 2
+_MANY_ROWS = 2**14
 
 
 class Decision(NamedTuple):
@@ -49,81 +29,148 @@ class Decision(NamedTuple):
     place: int
     num_rows: int = 0  # its uncached tokens first, then its new nodes
     is_prefill: bool = False
-    evicted: Sequence[int] = ()  # those that give up their KV for it
-    has_room: bool = True  # it gets KV for all its tokens and nodes, even with no rows
+    evicted: Mapping[int, int] = {}  # those that give up KV for it, and the pages left to each
+    has_room: bool = True  # it gets KV for all its tokens and nodes
 
 
 def plan(demands: Sequence[Demand], limits: PassLimits) -> list[Decision]:
-    """Plans one pass, serving `demands` in their order. The decisions are to be applied in theirs.
+    """Plans one pass. `demands` come in the order of their right to KV.
 
-    A job without a decision just waits.
+    The decisions are to be applied in their order. A job without one just waits.
     """
-    demands = list(demands)  # this copy follows the evictions
-    decisions: list[Decision] = []
-    prefill_rows = _prefill_rows(demands, limits)
-    num_free = limits.num_free_pages
-    total_rows = 0
-    users: Counter[int] = Counter()  # of each page, counted only when KV runs short
-    for place, demand in enumerate(demands):
-        is_prefill = demand.is_runnable and demand.is_prefill(limits.prefill_chunk)
-        if not demand.is_runnable or (is_prefill and not prefill_rows):
-            continue
-
-        evicted: list[int] = []
-        num_wanted = max(0, demand.num_pages - len(demand.pages))
-        if num_wanted > num_free:
-            users = users or Counter(page for other in demands for page in other.pages)
-            evicted, num_freed = _victims(demands, place, num_wanted - num_free, users)
-            if not evicted:
-                decisions.append(Decision(place, has_room=False))
-                continue
-            num_free += num_freed
-        num_free -= num_wanted
-        for victim in evicted:
-            users.subtract(demands[victim].pages)
-            goes_on = demands[victim].is_runnable and limits.jobs_wait
-            demands[victim] = demands[victim]._replace(
-                pages=(), num_cached=0, num_cached_nodes=0, is_runnable=goes_on
-            )
-
-        num_uncached = demand.num_tokens - demand.num_cached
-        num_tokens = min(num_uncached, prefill_rows) if is_prefill else num_uncached
-        num_tokens = min(num_tokens, limits.max_rows)
-        num_nodes = demand.num_nodes - demand.num_cached_nodes if num_tokens == num_uncached else 0
-        if total_rows and total_rows + num_tokens + num_nodes > limits.max_rows:
-            return [*decisions, Decision(place, evicted=evicted)]
-        decisions.append(Decision(place, num_tokens + num_nodes, is_prefill, evicted))
-        total_rows += num_tokens + num_nodes
-        prefill_rows -= num_tokens * is_prefill
-    return decisions
+    if not any(demand.is_runnable for demand in demands) or _awaits_rounds(demands, limits):
+        return []
+    full_rows = full_pass_rows(limits.costs, limits.prefill_chunk)
+    planned = _PlannedPass(demands, limits, full_rows)
+    interactive_jobs = _jobs(demands, is_bulk=False)
+    bulk_jobs = _jobs(demands, is_bulk=True)
+    answered = [demand.share for demand in demands if not demand.is_new]
+    interactive = Turns(interactive_jobs, answered, limits.prefill_chunk, planned.give)
+    bulk = Turns(bulk_jobs, answered, limits.prefill_chunk, planned.give)
+    interactive.serve_the_oldest_prompt()
+    bulk.serve_the_oldest_prompt()
+    interactive.share(_budget(interactive_jobs.values(), limits, full_rows))
+    if bulk_jobs and limits.jobs_wait and (interactive.served or _expects_interactive(demands)):
+        bulk.share(_spare_rows(limits.costs, planned.load, full_rows))
+    elif bulk_jobs:
+        bulk.share(_budget(bulk_jobs.values(), limits, full_rows))
+    return list(planned.decisions.values())
 
 
-def _prefill_rows(demands: list[Demand], limits: PassLimits) -> int:
-    """Sizes the pass's prefill. It rides on the passes of running requests, which never queue."""
+def full_pass_rows(costs: CostCurve, prefill_chunk: int) -> int:
+    """Sizes a full pass: as short as it can be without wasting the worker's time."""
+    fair_s = _MAX_ROW_COST * costs(prefill_chunk) / prefill_chunk
+    sizes = range(1, prefill_chunk + 1)
+    efficient = sizes[bisect_left(sizes, True, key=lambda rows: costs(rows) <= fair_s * rows)]
+    return max(efficient, costs.rows_within(_PLAIN_PASSES, _MANY_ROWS))
+
+
+def _jobs(demands: Sequence[Demand], *, is_bulk: bool) -> dict[int, Demand]:
+    lane = ((place, one) for place, one in enumerate(demands) if one.is_bulk == is_bulk)
+    return {place: one for place, one in lane if one.is_runnable}
+
+
+def _awaits_rounds(demands: Sequence[Demand], limits: PassLimits) -> bool:
+    """Prefills and jobs that were left over ride on the passes of running requests."""
+    runnable = [demand for demand in demands if demand.is_runnable]
     chunk = limits.prefill_chunk
-    prefills = [demand.is_prefill(chunk) for demand in demands if demand.is_runnable]
-    if all(prefills):
-        return 0 if limits.jobs_wait and limits.expects_rounds else chunk
-    gentle = limits.costs.rows_within(_PREFILL_PASSES, chunk) if any(prefills) else chunk
-    return min(chunk, max(gentle, prefills.count(False)))
+    if not limits.jobs_wait or any(
+        not demand.is_prefill(chunk) and (demand.is_new or not demand.num_missed)
+        for demand in runnable
+    ):
+        return False
+    if all(demand.is_bulk for demand in runnable):
+        return any(demand.is_expected for demand in demands)
+    return _expects_interactive(demands)
 
 
-def _victims(
-    demands: list[Demand], place: int, num_short: int, users: Counter[int]
-) -> tuple[list[int], int]:
-    """Finds whom to evict for `num_short` pages, and how many that frees. Nobody, if too few.
+def _expects_interactive(demands: Sequence[Demand]) -> bool:
+    return any(demand.is_expected and not demand.is_bulk for demand in demands)
 
-    Only stale and later requests give way, the last first, so that the first always finishes.
-    """
-    stale = [other for other in range(place) if demands[other].is_stale]
-    victims: list[int] = []
-    given_up: Counter[int] = Counter()
-    num_freed = 0
-    for victim in (*stale, *range(len(demands) - 1, place, -1)):
-        if pages := demands[victim].pages:
-            victims.append(victim)
-            given_up.update(pages)
-            num_freed += sum(given_up[page] == users[page] for page in pages)
-            if num_freed >= num_short:
-                return victims, num_freed
-    return [], 0
+
+def _budget(jobs: Collection[Demand], limits: PassLimits, full_rows: int) -> float:
+    """Gives the load that one lane's jobs share, if they have the pass to themselves."""
+    if not limits.jobs_wait or len(jobs) < 2:
+        return inf  # a draft must not be late
+    if sum(job.load(job.num_rows, limits.deep_tokens) for job in jobs) <= 2 * full_rows:
+        return inf  # a small rest is not worth a pass
+    least_rows = ((job, 1 if job.is_prompt(limits.prefill_chunk) else job.num_rows) for job in jobs)
+    dearest = max(job.load(rows, limits.deep_tokens) for job, rows in least_rows)
+    return max(full_rows, _DEAREST_TURNS * dearest)
+
+
+def _spare_rows(costs: CostCurve, taken: float, full_rows: int) -> float:
+    factor = _SPARE * costs(max(1, taken)) / costs(1)
+    return costs.rows_within(factor, full_rows) - taken
+
+
+class _PlannedPass:
+    """A pass that is being filled."""
+
+    def __init__(self, demands: Sequence[Demand], limits: PassLimits, full_rows: int) -> None:
+        self.decisions: dict[int, Decision] = {}
+        self.load = 0.0
+        self._num_rows = 0
+        self._demands = demands
+        self._limits = limits
+        self._room = Room(demands, limits.num_free_pages, limits.num_free_states)
+        self._prefill_rows = _prefill_rows(demands, limits, full_rows)  # that are left
+        self._scored_rows = limits.max_scored_rows  # likewise
+        self._turn_rows = max(1, min(full_rows, self._prefill_rows) // _TURNS)
+
+    def give(self, place: int) -> float:
+        """Gives a job a turn, if it needs one and there are rows and KV. Returns the load."""
+        demand, limits = self._demands[place], self._limits
+        decision = self.decisions.get(place)
+        num_had = decision.num_rows if decision else 0
+        if self._room.has_evicted(place) or (decision and not 0 < num_had < demand.num_uncached):
+            return 0
+        is_prefill = demand.is_prefill(limits.prefill_chunk)
+        num_tokens = min(demand.num_uncached, limits.max_rows) - num_had
+        if demand.is_prompt(limits.prefill_chunk):
+            num_tokens = min(num_tokens, self._turn_rows)
+        if is_prefill:
+            num_tokens = min(num_tokens, self._prefill_rows)
+        if demand.is_scored:
+            num_tokens = min(num_tokens, self._scored_rows)
+        is_last = num_had + num_tokens == demand.num_uncached
+        num_rows = demand.num_rows - num_had if is_last else num_tokens
+        is_lone = self._num_rows == num_had
+        if not num_rows or (self._num_rows + num_rows > limits.max_rows and not is_lone):
+            return 0
+        if not (decision := decision or self._admit(place, is_prefill)).has_room:
+            return 0
+        self.decisions[place] = decision._replace(num_rows=num_had + num_rows)
+        self._num_rows += num_rows
+        self._prefill_rows -= num_tokens * is_prefill
+        self._scored_rows -= num_tokens * demand.is_scored
+        load = self._load_of(place, num_had + num_rows) - self._load_of(place, num_had)
+        self.load += load
+        return load
+
+    def _load_of(self, place: int, num_rows: int) -> float:
+        return self._demands[place].load(num_rows, self._limits.deep_tokens)
+
+    def _admit(self, place: int, is_prefill: bool) -> Decision:
+        """Finds a job its KV. Those that it evicts sit this pass out."""
+        if (evicted := self._room.claim(place)) is None:
+            self.decisions[place] = Decision(place, has_room=False)
+            return self.decisions[place]
+        for victim in evicted:
+            if undone := self.decisions.get(victim):
+                self.decisions[victim] = undone._replace(num_rows=0)
+                self._num_rows -= undone.num_rows
+                self.load -= self._load_of(victim, undone.num_rows)
+                self._prefill_rows += undone.num_rows * undone.is_prefill
+        return Decision(place, 0, is_prefill, evicted)
+
+
+def _prefill_rows(demands: Sequence[Demand], limits: PassLimits, full_rows: int) -> int:
+    """Gives the most tokens of a pass's prefills. Beside rounds, a long pass is a pause."""
+    chunk = limits.prefill_chunk
+    runnable = [demand for demand in demands if demand.is_runnable]
+    if rounds := [demand for demand in runnable if not demand.is_prompt(chunk)]:
+        load = round(sum(demand.load(1, limits.deep_tokens) for demand in rounds))
+        return min(chunk, max(load, limits.costs.rows_within(_PLAIN_PASSES, chunk)))
+    num_wanted = sum(demand.num_uncached for demand in runnable)
+    return min(chunk, num_wanted if num_wanted <= 2 * full_rows else full_rows)

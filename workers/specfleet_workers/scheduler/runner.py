@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 import structlog
 
-from specfleet_common.errors import FatalError, first_line
-from specfleet_common.protocol.messages import Failed, Reply
+from specfleet_common.drafting.shape import mean_step
+from specfleet_common.errors import FatalError, RequestError, first_line
+from specfleet_common.protocol.messages import Failed, Reply, Verified, VerifyJob
 from specfleet_common.telemetry.tracing import trace_id_in
+from specfleet_workers.context import Context
 from specfleet_workers.cost_model import CostModel
 from specfleet_workers.engine.batch import Chunk
 from specfleet_workers.engine.engine import Engine, is_out_of_memory, raise_if_fatal
+from specfleet_workers.head_drafter import HeadDrafter
 from specfleet_workers.role import Role, Task, reply_to
 from specfleet_workers.scheduler.plan import Decision
 from specfleet_workers.scheduler.records import Pass, PassPart
@@ -37,6 +40,7 @@ class PassRunner:
     role: Role
     cost_model: CostModel
     max_rows: int  # of the next pass: halved by a failure, and slowly regained
+    head: HeadDrafter | None = None
     num_failed_passes: int = 0  # in a row
 
     def begin(self, request: HeldRequest) -> None:
@@ -60,8 +64,8 @@ class PassRunner:
         for place, num_rows, is_prefill, evicted, has_room in decisions:
             request = requests[place]
             sequence = request.sequence
-            for victim in evicted:
-                requests[victim].sequence.evict()
+            for victim, num_kept in evicted.items():
+                requests[victim].sequence.evict(num_kept)
                 self._go_without_room(requests[victim])
             if not (has_room and sequence.reserve(len(sequence.tree))):
                 self._go_without_room(request)
@@ -112,12 +116,30 @@ class PassRunner:
                 else:
                     self._fail(request, error)
         seconds = time.perf_counter() - started
-        self.cost_model.record(num_rows, seconds, has_prompt=any(p.is_prefill for p in parts))
+        if not (parts and all(part.is_prefill for part in parts)):  # whose rows need no logits
+            # The levels that the device has drafted behind it were passes too.
+            shapes = [request.task.levels for request in rows if request.task]
+            self.cost_model.record(
+                *mean_step(num_rows, shapes, seconds), has_prompt=any(p.is_prefill for p in parts)
+            )
+        left_jobs = self.table.count_missed(chunks)
         for request in chunks:
             request.busy_s += seconds
+        with_trees = self._add_trees(replies)
         for request, reply in replies.items():
-            self.table.answer(request, reply)
+            self.table.answer(request, with_trees.get(request.context, reply), left_jobs=left_jobs)
         return done if parts else None
+
+    def _add_trees(self, replies: dict[HeldRequest, Reply | None]) -> dict[Context, Verified]:
+        """Has the head draft for the verdicts whose jobs ask for that."""
+        asking = {
+            request.context: (reply, job.head_limits)
+            for request, reply in replies.items()
+            if isinstance(job := request.latest, VerifyJob)
+            and isinstance(reply, Verified)
+            and job.head_limits
+        }
+        return self.head.add_trees(asking) if self.head and asking else {}
 
     def _shrink(self, chunks: Chunks, num_rows: int, error: Exception) -> None:
         """Halves the next pass, until it fits the memory or holds only the job at fault."""
@@ -160,4 +182,6 @@ class PassRunner:
         log.warning(
             "a job failed", request=job.request, trace=trace_id_in(job.traceparent), cause=reason
         )
-        self.table.answer(request, Failed(**reply_to(job, self.table.worker), reason=reason))
+        code = error.code if isinstance(error, RequestError) else "internal"
+        failed = Failed(**reply_to(job, self.table.worker), reason=reason, code=code)
+        self.table.answer(request, failed)

@@ -10,6 +10,7 @@ from specfleet_common.errors import FatalError, first_line
 from specfleet_common.protocol.messages import Reply
 from specfleet_workers.engine.transfer import Deferred, download
 from specfleet_workers.role import Role
+from specfleet_workers.sampling.device.sampler import DeviceSampler
 from specfleet_workers.scheduler.table import HeldRequest
 
 # Logits in one group. A GPU pays by the operation, within its memory; a CPU, for leaving its cache.
@@ -23,7 +24,8 @@ def sample(
 ) -> dict[HeldRequest, Callable[[], Reply | None]]:
     """Samples all rows. Gives each request a function that ends its step, or raises its error."""
     queued: dict[HeldRequest, Deferred[Reply | None]] = {}
-    for group in _groups(outputs, _MAX_CPU_LOGITS if device.type == "cpu" else _MAX_LOGITS):
+    max_logits = _MAX_CPU_LOGITS if device.type == "cpu" else _MAX_LOGITS
+    for group in _groups(outputs, max_logits, role.sampler):
         queued |= _queue(role, group)
     try:
         finishes = download([queued[request] for request in outputs], device)
@@ -32,11 +34,17 @@ def sample(
     return dict(zip(outputs, finishes, strict=True))
 
 
-def _groups(outputs: Outputs, max_logits: int) -> Iterator[Outputs]:
-    """Groups the requests that sample alike, with at most `max_logits` logits in a group."""
+def _groups(outputs: Outputs, max_logits: int, sampler: DeviceSampler | None) -> Iterator[Outputs]:
+    """Groups the requests that sample alike, with at most `max_logits` logits in a group.
+
+    To the device's sampler all are alike, and it takes as many as its buffers hold.
+    """
+    if sampler:
+        max_logits = sampler.max_rows * sampler.vocab_size
     filling: dict[Hashable, tuple[Outputs, int]] = {}
     for request, logits in outputs.items():
-        key = request.context.sampling_group or request
+        kind = request.context.sampling_group
+        key = (sampler or kind) if kind else request
         group, size = filling.get(key, ({}, 0))
         if group and size + logits.numel() > max_logits:
             yield group

@@ -1,19 +1,21 @@
 """The requests that a worker holds, and the state of their jobs."""
 
 from collections.abc import Callable, Container
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from math import inf
 
 from specfleet_common.grammar.state import GrammarSpec, GrammarState
-from specfleet_common.protocol.messages import Job, Miss, Reply, Started
+from specfleet_common.protocol.messages import Job, Miss, Reply, Scored, Started
+from specfleet_common.protocol.share import Share
 from specfleet_workers.context import Context
 from specfleet_workers.engine.cache.kv_cache import KVCache
 from specfleet_workers.engine.cache.pages import pages_for
 from specfleet_workers.engine.cache.sequence import Sequence
 from specfleet_workers.role import Task, reply_to
-from specfleet_workers.scheduler.plan import Demand
+from specfleet_workers.scheduler.demand import Demand
 from specfleet_workers.scheduler.quarantine import QuarantineQueue
 from specfleet_workers.scheduler.records import RequestKey, key_of
+from specfleet_workers.scheduler.room import by_right_to_kv
 
 # A request that was answered this recently will be back.
 RUNNING_S = 0.9
@@ -21,6 +23,26 @@ RUNNING_S = 0.9
 STALE_S = 10.0
 # ...and after this long it is forgotten, in case Redis lost its release.
 FORGOTTEN_S = 600.0
+# The oldest request of a lane outranks all others once a job of it has sat out this many passes.
+STARVED_PASSES = 256
+# A request with more tokens than this, or than half of the cache, gives KV to smaller ones.
+_SMALL_TOKENS = 512
+
+
+@dataclass
+class Standing:
+    """What the sharing remembers of a request from job to job."""
+
+    share: Share
+    came_at: float
+    is_starved: bool = False
+    # From its last reply to its next job. An owner that sends no share holds jobs back until all
+    # the others are answered, and so must never be waited for.
+    gap_s: float = 0.0
+
+    @classmethod
+    def of(cls, job: Job, now: float) -> "Standing":
+        return cls(job.share, now) if job.share else cls(Share("", job.request), now, gap_s=inf)
 
 
 @dataclass(eq=False)
@@ -30,15 +52,27 @@ class HeldRequest:
     context: Context
     touched_at: float  # when its latest job came or was answered
     latest: Job
+    standing: Standing
     is_waiting: bool = True  # for the answer to `latest`
     has_begun: bool = False  # `task` is that of `latest`
     task: Task | None = None
     reply: Reply | None = None  # the last that was given
     busy_s: float = 0.0  # in the passes of `latest`
+    num_missed: int = 0  # passes that `latest` has sat out since it last had rows
+    num_missed_in_all: int = 0
 
     @property
     def sequence(self) -> Sequence:
         return self.context.sequence
+
+    @property
+    def num_tokens(self) -> int:
+        return self.latest.base + len(self.latest.tokens)
+
+    @property
+    def is_new(self) -> bool:
+        """Whether it is still at its prompt. Nobody waits for the next job of such a request."""
+        return self.reply is None or isinstance(self.reply, Scored)
 
     @property
     def open_task(self) -> Task | None:
@@ -49,9 +83,10 @@ class HeldRequest:
         """How long it has had no job."""
         return 0.0 if self.is_waiting else now - self.touched_at
 
-    def demand(self, now: float, *, is_runnable: bool) -> Demand:
-        """Describes it for `plan`."""
-        sequence = self.sequence
+    def demand(self, now: float, max_gap_s: float, *, is_runnable: bool) -> Demand:
+        """Describes it for `plan`. Others wait for it if its last gap was within `max_gap_s`."""
+        sequence, standing = self.sequence, self.standing
+        is_running = not (self.is_waiting or self.is_new) and self.idle_s(now) < RUNNING_S
         return Demand(
             pages=sequence.pages,
             num_pages=pages_for(len(sequence.tokens) + len(sequence.tree)),
@@ -59,9 +94,16 @@ class HeldRequest:
             num_cached=sequence.num_cached,
             num_nodes=len(sequence.tree),
             num_cached_nodes=sequence.num_cached_nodes,
-            is_new=self.reply is None,
+            is_new=self.is_new,
             is_runnable=is_runnable,
             is_stale=self.idle_s(now) > STALE_S,
+            is_expected=is_running and standing.gap_s <= max_gap_s,
+            is_bulk=self.latest.bulk,
+            share=standing.share,
+            came_at=standing.came_at,
+            num_missed=self.num_missed,
+            is_scored=sequence.first_scored is not None,
+            holds_state=bool(sequence.recurrence and sequence.recurrence.is_held),
         )
 
 
@@ -74,12 +116,11 @@ class JobTable:
 
     worker: str
     cache: KVCache
-    compile_grammar: Callable[[GrammarSpec], GrammarState]
+    start_grammar: Callable[[GrammarSpec], GrammarState]
     clock: Callable[[], float]
     requests: dict[RequestKey, HeldRequest] = field(default_factory=dict)  # oldest first
     quarantine: QuarantineQueue = field(default_factory=QuarantineQueue)
     replies: list[Reply] = field(default_factory=list)
-    _compilers: ThreadPoolExecutor = field(default_factory=lambda: ThreadPoolExecutor(2))
 
     @property
     def owners(self) -> set[str]:
@@ -90,9 +131,11 @@ class JobTable:
         request = self.requests.get(key := key_of(job))
         if request is None and job.setup and not job.base:
             grammar = job.setup.grammar
-            start = self._compilers.submit(self.compile_grammar, grammar) if grammar else None
+            start = self.start_grammar(grammar) if grammar else None
             context = Context(job.setup, Sequence(self.cache, job.setup.cache_salt), start)
-            self.requests[key] = HeldRequest(context, self.clock(), job)
+            self.requests[key] = HeldRequest(
+                context, self.clock(), job, Standing.of(job, self.clock())
+            )
             return
         if request and request.reply and not request.is_waiting and job == request.latest:
             self.replies.append(request.reply)  # the repeat crossed it, or Redis lost it
@@ -106,8 +149,15 @@ class JobTable:
         if request is None or job.base > len(request.context.tokens):
             self.replies.append(Miss(**reply_to(job, self.worker)))
             return
+        if request.standing.gap_s < inf:
+            request.standing.gap_s = request.idle_s(self.clock())
         self.requests[key] = HeldRequest(
-            request.context, self.clock(), job, task=request.task, reply=request.reply
+            request.context,
+            self.clock(),
+            job,
+            request.standing,
+            task=request.task,
+            reply=request.reply,
         )
 
     def announce_quarantined(self) -> bool:
@@ -131,16 +181,38 @@ class JobTable:
         return job is not None
 
     def in_order(self) -> list[HeldRequest]:
-        """Orders requests for rows and KV: a quarantined job's turn, then by age, and bulk last."""
-        current = self.quarantine.current and self.requests[self.quarantine.current]
-        return sorted(self.requests.values(), key=lambda r: (r is not current, r.latest.bulk))
+        """Orders requests by their right to KV, with bulk ones last.
 
-    def answer(self, request: HeldRequest, reply: Reply | None) -> None:
+        A quarantined job's turn comes before them all, and then a starved request.
+        """
+        current = self.quarantine.current and self.requests[self.quarantine.current]
+        most = min(_SMALL_TOKENS, self.cache.capacity // 2)
+        ordered: list[HeldRequest] = []
+        for is_bulk in (False, True):
+            if lane := [one for one in self.requests.values() if one.latest.bulk == is_bulk]:
+                lane[0].standing.is_starved |= lane[0].num_missed_in_all >= STARVED_PASSES
+                sized = [(one.standing.share, one.num_tokens > most) for one in lane]
+                ordered += map(lane.__getitem__, by_right_to_kv(sized))
+        return sorted(ordered, key=lambda one: (one is not current, not one.standing.is_starved))
+
+    def count_missed(self, served: Container[HeldRequest]) -> bool:
+        """Notes a pass. Returns whether it left out the job of a request past its prompt."""
+        left_jobs = False
+        for request in self.requests.values():
+            if request in served:
+                request.num_missed = 0
+            elif request.is_waiting:
+                request.num_missed += 1
+                request.num_missed_in_all += 1
+                left_jobs |= not request.is_new
+        return left_jobs
+
+    def answer(self, request: HeldRequest, reply: Reply | None, *, left_jobs: bool = False) -> None:
         """Queues `reply`, if any. A job's first reply ends it, and carries its times."""
         if reply and request.is_waiting:
             now = self.clock()
             times = {"held_s": now - request.touched_at, "busy_s": request.busy_s}
-            request.reply = reply = reply.model_copy(update=times)
+            request.reply = reply = reply.model_copy(update=times | {"left_jobs": left_jobs})
             request.is_waiting = False
             request.touched_at = now
         if reply:
@@ -149,7 +221,7 @@ class JobTable:
     def forget(self, key: RequestKey) -> None:
         self.quarantine.waiting.pop(key, None)
         if request := self.requests.pop(key, None):
-            request.sequence.evict()
+            request.context.close()
 
     def tidy(self, dead_owners: Container[str]) -> None:
         """Forgets the requests of `dead_owners`, and those that have long had no job."""

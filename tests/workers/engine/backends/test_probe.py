@@ -1,3 +1,4 @@
+import time
 from dataclasses import replace
 
 import pytest
@@ -9,7 +10,7 @@ from specfleet_workers.engine.backends.torch import kernels
 
 
 def ranked(candidates, wanted="auto"):
-    return [k.name for k in probe.rank_kernels(candidates, wanted, torch.float32, 64, 4096)]
+    return [k.name for k in probe.working_kernels(candidates, wanted, torch.float32, 64)]
 
 
 def test_the_probe_passes_over_kernels_that_are_missing_or_wrong():
@@ -20,8 +21,9 @@ def test_the_probe_passes_over_kernels_that_are_missing_or_wrong():
         ranked([missing, kernels.PORTABLE], wanted="fp16")
 
 
-@pytest.mark.parametrize(("seconds", "best"), [(1.2, "first"), (2.0, "portable")])
-def test_a_larger_kernel_has_to_be_clearly_faster(monkeypatch, seconds, best):
-    first = replace(kernels.PORTABLE, name="first")
-    monkeypatch.setattr(probe, "_time", lambda *_: {first: seconds, kernels.PORTABLE: 1.0})
-    assert ranked([first, kernels.PORTABLE])[0] == best
+def test_a_kernel_that_is_slow_just_now_keeps_its_place():
+    def pack(weight, bias):
+        return lambda x: time.sleep(0.05) or x @ weight.T
+
+    slow = replace(kernels.PORTABLE, name="slow", pack=pack)
+    assert ranked([slow, kernels.PORTABLE]) == ["slow", "portable"]

@@ -4,7 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specfleet_workers.engine.batch import Chunk
-from specfleet_workers.engine.cache.pages import PAGE_SIZE, Pages
+from specfleet_workers.engine.cache import memory
+from specfleet_workers.engine.cache.pages import PAGE_SIZE, Pages, runs_of
 from specfleet_workers.engine.cache.sequence import Sequence
 from tests.support import models
 
@@ -55,6 +56,41 @@ def test_the_oldest_prefix_is_forgotten_first_and_from_its_end(tiny):
     assert engine.cache.pages.num_free == 10
     assert rows_for(engine, tiny, [6, *PREFIX]) == 51 - 48
     assert rows_for(engine, tiny, [5, *PREFIX]) == 51 - 32
+
+
+def test_prefixes_keep_all_the_room_that_running_requests_leave(tiny):
+    engine = load(tiny, 10)
+    for first in (5, 6, 7):
+        rows_for(engine, tiny, [first, *PREFIX])
+    assert [rows_for(engine, tiny, [first, *PREFIX]) for first in (5, 6, 7)] == [3, 3, 3]
+    assert rows_for(engine, tiny, list(range(100, 228))) == 128
+
+
+@pytest.mark.parametrize(("num_spare_pages", "num_rows"), [(0, 51), (3, 3)])
+def test_prefixes_take_no_more_memory_than_a_machine_can_spare(
+    tiny, monkeypatch, num_spare_pages, num_rows
+):
+    engine = load(tiny, 64)
+    rows_for(engine, tiny, [5, *PREFIX])
+    monkeypatch.setattr(memory, "free_bytes", lambda _: 10**9 + num_spare_pages * PAGE_SIZE * 512)
+    memory.limit_prefixes(engine.cache)
+    rows_for(engine, tiny, [6, *PREFIX])
+    assert rows_for(engine, tiny, [6, *PREFIX]) == 3
+    assert rows_for(engine, tiny, [5, *PREFIX]) == num_rows
+    assert rows_for(engine, tiny, list(range(100, 228))) == 128  # a running request is not limited
+
+
+def test_a_cache_full_of_prefixes_still_has_a_run_for_nearly_all_new_requests():
+    pool, num_runs = Pages(1000, idle_share=1), []
+    for request in range(200):
+        pages = []
+        for num_pages in range(1 + request % 20, 9 + request % 20):
+            assert pool.grow(pages, num_pages * PAGE_SIZE)
+        num_runs.append(len(runs_of(pages, len(pages) * PAGE_SIZE)))
+        for page in pages:
+            pool.publish(page, f"{request} {page}".encode())
+        pool.free(pages)
+    assert num_runs.count(1) > 190
 
 
 @pytest.fixture(scope="module", params=["auto", "portable"])

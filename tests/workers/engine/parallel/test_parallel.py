@@ -14,23 +14,25 @@ import torch
 
 from specfleet_common.errors import FatalError
 from specfleet_common.model.card import load_card
-from specfleet_common.model.families import FAMILIES
 from specfleet_common.protocol.tuning import Tuning
 from specfleet_common.settings import TargetSettings
-from specfleet_workers.engine import loading
-from specfleet_workers.engine.backends.cuda import tuning
+from specfleet_workers.engine import building
+from specfleet_workers.engine.backends.cuda import switching
 from specfleet_workers.engine.batch import Batch
 from specfleet_workers.engine.cache.sequence import Sequence
-from specfleet_workers.engine.models.stock import ATTENTION
 from specfleet_workers.engine.parallel.ranks import Ranks
-from specfleet_workers.engine.weights.checkpoint import CheckpointSource
-from tests.support import models
+from specfleet_workers.engine.parallel.sharding import check_split
+from tests.support import checkpoints, models
 from tests.support.command import alive
+from tests.support.every_family import CONFIGS, NOT_SPLIT, tiny_model
 from tests.support.fleet import Fleet, wait_until
 from tests.support.passes import rounds_equal_transformers, run
+from tests.support.quantising import save_with_twin
 
 CPU = torch.device("cpu")
 LLAMA_WITH_BIASES = {"attention_bias": True, "mlp_bias": True}
+# Their plans leave every rank to attend with all heads.
+WHOLE_HEADS = ("flex_olmo", "gpt_oss", "minimax_m2", "olmo2", "olmo3", "olmoe", "phi3")
 
 
 class Threads(Ranks):
@@ -58,28 +60,88 @@ class Threads(Ranks):
         return tensors
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "overrides", "size"),
     [
-        *((family, {}, 2) for family in FAMILIES if family != "gpt2"),
+        *((family, {}, 2) for family in models.FAMILIES if family not in NOT_SPLIT),
         ("llama", LLAMA_WITH_BIASES | {"num_key_value_heads": 4, "vocab_size": 302}, 4),
         ("qwen2", {"vocab_size": 301}, 2),  # tied, and too odd to be split
     ],
 )
 def test_each_plan_gives_the_logits_of_transformers(family, overrides, size, tmp_path):
     folder = models.save(models.random_model(family, **overrides), tmp_path)
-    settings = TargetSettings(model_name=folder, kv_cache_gb=0.001, kernel="portable")
+    assert_ranks_equal_transformers(folder, folder, size)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", [family for family in CONFIGS if family not in NOT_SPLIT])
+def test_two_ranks_of_every_type_give_the_logits_of_transformers(family, tmp_path):
+    # One KV head could not be shared.
+    overrides = {"num_global_key_value_heads": 2} if family == "gemma4_unified_text" else {}
+    folder = models.save(tiny_model(family, **overrides), tmp_path)
+    assert_ranks_equal_transformers(folder, folder, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gemma4_text", "gpt_oss", "llama4_text"])
+def test_ranks_share_quantised_experts(family, tmp_path):
+    folders = save_with_twin(tiny_model(family), tmp_path, "int8")
+    assert_ranks_equal_transformers(*folders, 2, quantize="int8")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "problem"),
+    [*NOT_SPLIT.items(), ("gemma4_unified_text", r"its KV heads \(1\); these would do: 1$")],
+)
+def test_every_other_type_is_refused_with_the_cause(family, problem, tmp_path):
+    with pytest.raises(FatalError, match=problem):
+        models.load(models.save(tiny_model(family), tmp_path), tensor_parallel=2)
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("qwen2", {"sym": False}),  # the cut goes through a group of the MLP's
+        ("llama", {"desc_act": True}),
+        ("phi3", {"desc_act": True}),
+        ("mixtral", {"desc_act": True}),
+        ("qwen3_moe", {"group_size": -1}),
+    ],
+)
+@pytest.mark.slow
+def test_quantised_parts_give_the_logits_of_the_dense_twin(family, options, tmp_path):
+    folders = checkpoints.write_gptq(models.random_model(family), tmp_path, **options)
+    assert_ranks_equal_transformers(*folders, 2)
+
+
+@pytest.mark.parametrize("family", ["qwen2", "phi3", "mixtral"])
+def test_ranks_quantise_to_the_weights_of_a_single_one(family, tmp_path):
+    folders = save_with_twin(models.random_model(family, intermediate_size=128), tmp_path, "int4")
+    assert_ranks_equal_transformers(*folders, 2, quantize="int4")
+
+
+def test_a_cut_that_the_quantised_blocks_do_not_allow_is_refused(tmp_path):
+    folder, _ = checkpoints.write_gptq(models.random_model(num_key_value_heads=4), tmp_path)
+    problem = r"its quantised blocks of 16 inputs in .*down_proj \(6\); these would do: 1, 2$"
+    with pytest.raises(FatalError, match=problem):
+        models.load(folder, tensor_parallel=4)
+
+
+def assert_ranks_equal_transformers(folder, dense_folder, size, **options):
+    settings = TargetSettings(model_name=folder, kv_cache_gb=0.001, kernel="portable", **options)
     card = load_card(settings)
+    sources = [building.open_source(card, settings, CPU) for _ in range(size)]
+    check_split(sources[0], size)
     shared, barrier = [None] * size, threading.Barrier(size)
     first, *others = (
-        loading._build(
-            CheckpointSource(settings, ATTENTION), card, settings, Threads(rank, shared, barrier)
-        )
-        for rank in range(size)
+        building.build_rank(source, card, settings, Threads(rank, shared, barrier))
+        for rank, source in enumerate(sources)
     )
-    whole = models.load(folder, kernel="portable")
+    whole = models.load(folder, kernel="portable", **options)
     assert first.fingerprint == whole.fingerprint
-    parts = 1 if family == "phi3" else size
+    parts = 1 if card.config.model_type in WHOLE_HEADS else size
     assert first.cache.shape.bytes_per_token * parts == whole.cache.shape.bytes_per_token
 
     def follow(engine, message):
@@ -95,7 +157,7 @@ def test_each_plan_gives_the_logits_of_transformers(family, overrides, size, tmp
 
     with ThreadPoolExecutor(size) as pool:
         engine = replace(first, decoder=lead, vocab_size=card.config.vocab_size)
-        rounds_equal_transformers(folder, engine)
+        rounds_equal_transformers(dense_folder, engine)
 
 
 @pytest.mark.parametrize(
@@ -111,15 +173,30 @@ def test_a_model_that_cannot_be_split_is_refused(family, size, problem, tmp_path
         models.load(models.save(models.random_model(family), tmp_path), tensor_parallel=size)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["gpt2", "qwen3_5_text"])
+def test_a_type_that_no_ranks_can_share_is_refused_before_the_download(
+    family, tmp_path, monkeypatch
+):
+    folder = models.save(models.random_model(family), tmp_path / "model")
+    with (
+        checkpoints.on_the_hub({"a/b": folder}, tmp_path / "cache", monkeypatch) as requests,
+        pytest.raises(FatalError, match=NOT_SPLIT[family]),
+    ):
+        models.load("a/b", tensor_parallel=2)
+    assert not [path for path in requests if "safetensors" in path]
+
+
 def test_too_few_gpus_are_named(tiny):
     with pytest.raises(FatalError, match="64 GPUs from cuda:1 are not available"):
         models.load(tiny, device="cuda:1", tensor_parallel=64)
 
 
+@pytest.mark.slow
 def test_two_gloo_ranks_equal_one_on_the_tuned_path_and_fail_together(interpreter, tiny):
     engine = models.load(tiny, tensor_parallel=2, graph_rows=16)
     with closing(engine):
-        assert engine.tuning == Tuning(True, (1, 8, 16), tensor_parallel=2)
+        assert engine.tuning == Tuning(True, (1, 8, 16), tensor_parallel=2, fused_layers=True)
         rounds_equal_transformers(tiny, engine)
 
         (follower,) = engine.followers.processes
@@ -135,6 +212,7 @@ def test_two_gloo_ranks_equal_one_on_the_tuned_path_and_fail_together(interprete
     assert not engine.followers.folder.exists()
 
 
+@pytest.mark.slow
 def test_a_part_that_is_broken_on_one_rank_is_switched_off_on_both(
     interpreter, tmp_path, monkeypatch
 ):
@@ -153,20 +231,22 @@ def test_a_rank_that_is_left_waiting_in_the_trial_gives_its_cause(monkeypatch):
         raise torch.OutOfMemoryError("CUDA out of memory")
 
     ranks = Ranks(CPU, size=2)  # the other never answers
-    monkeypatch.setattr(tuning, "_PATIENCE_S", 0)
+    monkeypatch.setattr(switching, "_PATIENCE_S", 0)
     with pytest.raises(FatalError, match=r"on rank 0 alone.*CUDA out of memory"):
-        tuning._on_all_ranks(ranks, fail)
+        switching.Trials(ranks).step(fail)
 
 
+@pytest.mark.slow
 def test_a_rank_that_cannot_load_says_why(tiny, monkeypatch):
-    send = loading.Followers._send
+    send = building.Followers._send
     monkeypatch.setattr(
-        loading.Followers, "_send", lambda self, m: send(self, m | {"device": "tpu"})
+        building.Followers, "_send", lambda self, m: send(self, m | {"device": "tpu"})
     )
     with pytest.raises(FatalError, match="rank 1 failed: 1 validation error"):
         models.load(tiny, tensor_parallel=2)
 
 
+@pytest.mark.slow
 def test_a_leader_that_is_stuck_in_a_collective_still_ends():
     script = (
         "import threading\n"
@@ -200,21 +280,23 @@ def test_the_worker_leaves_as_a_whole_and_its_stream_goes_on(real_redis, roomy, 
         wait_until(lambda: len(fleet.entries("long")) > 8)
         (member,) = (m for m in fleet.members() if m["role"] == "target")
         assert (member["pid"], member["tuning"]["tensor_parallel"]) == (leader.pid, 2)
-        (follower,) = psutil.Process(leader.pid).children()
+        assert member["details"]["the number of ranks"] == "2"
+        children = psutil.Process(leader.pid).children()
+        (follower,) = (c for c in children if "specfleet_workers.engine.follower" in c.cmdline())
         port = int(real_redis.rpartition(":")[2])
         assert port in remote_ports(psutil.Process(leader.pid))
         assert port not in remote_ports(follower)
 
         (follower if victim == "follower" else leader).kill()
         errors = leader.communicate(timeout=60)[1]
-        wait_until(lambda: not alive([follower]))
+        wait_until(lambda: not alive(children))
         if victim == "follower":
             assert leader.returncode == 1
             assert errors.endswith("error: rank 1 was killed by signal 9\n")
             assert [m["role"] for m in fleet.members()] == ["orchestrator"]
 
         before = len(fleet.entries("long"))
-        fleet.add_worker("target")
+        fleet.callback(fleet.enter_context(subprocess.Popen(command)).kill)
         wait_until(lambda: len(fleet.entries("long")) > before + 3)
         fleet.cancel("long")
         tokens = fleet.result("long")["token_ids"]

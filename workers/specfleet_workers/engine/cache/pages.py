@@ -8,6 +8,8 @@ from itertools import groupby
 PAGE_SIZE = 16
 # Free pages left behind a neighbour, so that both can grow and stay in one run.
 _GAP = 16
+# So that a new sequence finds a run, prefixes give up at most this part of the unused pages.
+_RUN_SHARE = 0.5
 _FREE = b"\0"
 
 
@@ -44,16 +46,22 @@ class Pages:
     """
 
     def __init__(self, num_pages: int, idle_share: float, *, needs_runs: bool = True) -> None:
-        self._needs_runs = needs_runs
+        self.needs_runs = needs_runs
         self._taken = bytearray(num_pages)
         self._users: Counter[int] = Counter()
         self._idle: OrderedDict[int, None] = OrderedDict()  # longest idle first
         self.max_idle = int(idle_share * num_pages)
+        # Past this many pages, used and idle, an idle one is dropped for each that is taken.
+        self.max_taken = num_pages
+        self.peak_taken = 0
         self._by_digest: dict[bytes, int] = {}
         self._digests: dict[int, bytes] = {}
 
     def __len__(self) -> int:
         return len(self._taken)
+
+    def __contains__(self, digest: bytes) -> bool:
+        return digest in self._by_digest
 
     @property
     def num_free(self) -> int:
@@ -63,17 +71,20 @@ class Pages:
     def grow(self, pages: list[int], num_tokens: int) -> bool:
         """Extends `pages` to hold `num_tokens`, or changes nothing and returns False."""
         wanted = pages_for(num_tokens)
-        if wanted - len(pages) > self.num_free:
+        if (num_new := wanted - len(pages)) > self.num_free:
             return False
-        self._keep_idle(self.num_free - (wanted - len(pages)))
+        self._keep_idle(max(0, min(self.max_taken, len(self)) - len(self._users) - num_new))
+        if self.needs_runs and not pages:
+            self._clear_run(_GAP + wanted + _GAP)
         while len(pages) < wanted:
             page = pages[-1] + 1 if pages else len(self._taken)
-            if not self._needs_runs:
+            if not self.needs_runs:
                 page = self._taken.find(_FREE)
             elif self._taken[page : page + 1] != _FREE:
                 page = self._start_of_run(wanted - len(pages))
             self._taken[page] = self._users[page] = 1
             pages.append(page)
+        self.peak_taken = max(self.peak_taken, len(self._users) + len(self._idle))
         return True
 
     def free(self, pages: list[int], keep: int = 0) -> None:
@@ -94,10 +105,10 @@ class Pages:
         if self.max_idle and digest not in self._by_digest:
             self._by_digest[digest], self._digests[page] = page, digest
 
-    def borrow(self, digest: bytes) -> int | None:
-        if (page := self._by_digest.get(digest)) is not None:
-            self._idle.pop(page, None)
-            self._users[page] += 1
+    def borrow(self, digest: bytes) -> int:
+        page = self._by_digest[digest]
+        self._idle.pop(page, None)
+        self._users[page] += 1
         return page
 
     def _keep_idle(self, count: int) -> None:
@@ -106,9 +117,16 @@ class Pages:
             del self._by_digest[self._digests.pop(page)]
             self._taken[page] = 0
 
+    def _clear_run(self, num_pages: int) -> None:
+        """Drops old prefixes until so many free pages lie side by side, if that is within reach."""
+        num_kept = int((1 - _RUN_SHARE) * self.num_free)
+        if num_pages <= self.num_free - num_kept:
+            while len(self._idle) > num_kept and _FREE * num_pages not in self._taken:
+                self._keep_idle(max(num_kept, len(self._idle) - num_pages))
+
     def _start_of_run(self, num_pages: int) -> int:
         roomy = self._taken.find(_FREE * (_GAP + num_pages + _GAP))
         if roomy >= 0:
             return roomy + _GAP if roomy else 0
-        tight = self._taken.find(_FREE * num_pages)
-        return tight if tight >= 0 else self._taken.find(_FREE)
+        starts = (self._taken.find(_FREE * size) for size in (num_pages + _GAP, num_pages, 1))
+        return next(start for start in starts if start >= 0)

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
+from functools import reduce
 from pathlib import Path
 
 import torch
@@ -17,6 +18,8 @@ from torch.distributed import FileStore, HashStore, Store  # type: ignore[attr-d
 # Only a frozen rank takes this long. A dead one is noticed at once.
 _COLLECTIVE_TIMEOUT = timedelta(minutes=5)
 _POLL_S = 0.01
+# Older releases of torch have only the second name, and newer ones warn of it.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
 
 
 @dataclass
@@ -28,6 +31,7 @@ class Ranks:
     size: int = 1
     store: Store = field(default_factory=HashStore)
     check: Callable[[], None] = lambda: None  # raises if there is no use in waiting for the others
+    sums_in_order: bool = False  # of the ranks, where NCCL's order follows a tensor's size
     _num_exchanges = 0
 
     def exchange(self, text: str, patience_s: float = math.inf) -> list[str]:
@@ -49,15 +53,20 @@ class Ranks:
         return tensor.chunk(self.size, dim)[self.rank]
 
     def sum(self, tensor: Tensor) -> Tensor:
+        if self.sums_in_order and self.size > 2:  # two numbers have one sum
+            return reduce(Tensor.add, self._gather(tensor).unbind())
         dist.all_reduce(tensor := tensor.contiguous())
         return tensor
 
     def side_by_side(self, tensor: Tensor) -> Tensor:
         """Joins the ranks' parts of the last dimension."""
+        return self._gather(tensor).movedim(0, -2).flatten(-2)
+
+    def _gather(self, tensor: Tensor) -> Tensor:
         parts = tensor.new_empty((self.size, *tensor.shape))
         if tensor.numel():
-            dist.all_gather_single(parts.view(-1), tensor.contiguous().view(-1))
-        return parts.movedim(0, -2).flatten(-2)
+            _all_gather(parts.view(-1), tensor.contiguous().view(-1))
+        return parts
 
     def _wait(self, keys: list[str], patience_s: float) -> None:
         deadline = time.monotonic() + patience_s

@@ -6,47 +6,79 @@ so that the parts run on our own kernels and in graphs.
 
 import re
 from collections.abc import Iterator
-from functools import partial
+from functools import cache, partial
+from typing import Any
 
 import torch
+from torch import Tensor
 
+from specfleet_common.model.families import RECURRENT, layer_kinds
+from specfleet_workers.engine.parallel.joins import join, join_shuffled
 from specfleet_workers.engine.parallel.ranks import Ranks
-from specfleet_workers.engine.weights.packing import Join, Linear
+from specfleet_workers.engine.weights.cutting import cut_columns, cut_outputs, smallest_cut
+from specfleet_workers.engine.weights.packing import Join
+from specfleet_workers.engine.weights.quantised import QuantisedMatrix, Weight
 from specfleet_workers.engine.weights.source import WeightSource
 
 # The plan's styles, by what they cut: a weight's first dimension, its second, or nothing.
-_COLUMNS = ("colwise", "colwise_gather_output", "embedding_rowwise")
-_ROWS = ("rowwise", "rowwise_split_input")
-_WHOLE = "replicated_with_grad_allreduce"
-_EXPERTS = "ep_dispatch_experts"
+_COLUMNS = ("colwise", "colwise_gather_output", "embedding_rowwise", "expert_colwise")
+_ROWS = ("rowwise", "rowwise_split_input", "expert_rowwise")
+_WHOLE = ("replicated_with_grad_allreduce", "local_params")
+_EXPERTS = ("ep_dispatch_experts", "moe_tp_experts")
+# The layers that give an attention's queries. GPT-NeoX's has each head's keys and values too.
+_QUERIES = ("q_proj", "query_key_value")
+_IN_LAYER = re.compile(r"\.\d+\.")
 _MOST_SUGGESTED = 16
+
+
+def check_plan(skeleton: Any) -> None:
+    """Raises ValueError if no number of ranks can share the model. It needs no weights."""
+    name = skeleton.config.model_type
+    if RECURRENT in layer_kinds(skeleton.config):
+        raise ValueError(f"the recurrent layers of {name} cannot be split among ranks")
+    if not any(_IN_LAYER.search(path) for path, _ in _styles(skeleton)):
+        raise ValueError(f"transformers has no plan for splitting {name} among ranks")
 
 
 def check_split(source: WeightSource, size: int) -> None:
     """Raises ValueError, with the sizes that would do, if `size` ranks cannot share the model."""
+    check_plan(source.skeleton)
     name = source.skeleton.config.model_type
-    if not source.skeleton.tp_plan:
-        raise ValueError(f"transformers has no plan for splitting {name} among ranks")
-    counts: dict[str, int] = {}
+    counts: list[tuple[str, int]] = []
+    later: list[tuple[str, int]] = []  # the others make a plainer reason
     for path, style in _planned(source):
-        if style not in (*_COLUMNS, *_ROWS, _WHOLE, _EXPERTS):
+        if style not in _COLUMNS + _ROWS + _WHOLE + _EXPERTS:
             raise ValueError(f"its plan for {name} has the style {style!r}, which is not supported")
         # These go in pairs, and a head has to stay whole. The other styles can be left out.
         if style == "colwise":
-            owner, _, layer = path.rpartition(".")
-            head_dim = getattr(source.skeleton.get_submodule(owner), "head_dim", None)
-            unit = "heads" if layer == "q_proj" else "KV heads" if head_dim else "inner width"
-            counts[unit] = len(source.tensors[f"{path}.weight"]) // (head_dim or 1)
-        elif style == _EXPERTS:
-            counts["experts' inner width"] = source.tensors[f"{path}.down_proj"].shape[-1]
-    for unit, count in counts.items():
+            counts.append(_count_outputs(source, path))
+        elif style in _EXPERTS and f"{path}.down_proj" in source.tensors:
+            inner = source.tensors[f"{path}.down_proj"].shape[_inputs_dim(source, path)]
+            counts.append(("experts' inner width", inner))
+        elif style in ("rowwise", "expert_rowwise"):
+            weight = source.tensors[f"{path}.weight"]
+            block = _block(weight, 1)
+            unit = "inputs" if block == 1 else f"quantised blocks of {block} inputs"
+            later.append((f"{unit} in {path}", weight.shape[1] // block))
+    counts += later
+    for unit, count in counts:
         if count % size:
             sizes = range(1, _MOST_SUGGESTED + 1)
-            fitting = [str(n) for n in sizes if not any(other % n for other in counts.values())]
+            fitting = [str(n) for n in sizes if not any(other % n for _, other in counts)]
             raise ValueError(
                 f"tensor_parallel {size} does not divide its {unit} ({count}); "
                 f"these would do: {', '.join(fitting)}"
             )
+
+
+def _count_outputs(source: WeightSource, path: str) -> tuple[str, int]:
+    """Gives the unit of a layer's outputs that has to stay whole, and how many it has."""
+    owner, _, layer = path.rpartition(".")
+    if layer in _QUERIES:
+        return "heads", source.skeleton.config.num_attention_heads
+    head_dim = getattr(source.skeleton.get_submodule(owner), "head_dim", None)
+    height = len(source.tensors[f"{path}.weight"])
+    return ("KV heads", height // head_dim) if head_dim else ("inner width", height)
 
 
 def num_head_parts(source: WeightSource, size: int) -> int:
@@ -54,7 +86,7 @@ def num_head_parts(source: WeightSource, size: int) -> int:
 
     Phi-3's plan gathers its joined q, k and v, so that every rank attends with all heads.
     """
-    is_split = any(p.endswith("k_proj") and style == "colwise" for p, style in _planned(source))
+    is_split = any(p.endswith(_QUERIES) and style == "colwise" for p, style in _planned(source))
     return size if is_split else 1
 
 
@@ -64,46 +96,78 @@ def shard(source: WeightSource, ranks: Ranks) -> dict[str, Join]:
     The weights become views, so that a rank reads only its part of a mapped file.
     """
     joins: dict[str, Join] = {}
+    cut = cache(partial(_cut, ranks))  # so that tied weights stay one object
     for path, style in _planned(source):
-        if style == _EXPERTS:
+        if style in _EXPERTS:
             _split_experts(source, path, ranks)
-        elif style in _COLUMNS + _ROWS and (size := _split(source, path, style, ranks)):
-            joins[path] = partial(_join, style, ranks, size)
+        if style == "colwise" and path.endswith(_QUERIES):
+            _split_by_head(source, path.rpartition(".")[0], ranks)
+        if style not in _COLUMNS + _ROWS:
+            continue
+        dim = 1 if style in _ROWS else 0
+        weight = source.tensors[f"{path}.weight"]
+        if weight.shape[dim] % (_block(weight, dim) * ranks.size):
+            continue  # it stays whole, which `check_split` has allowed
+        source.tensors[f"{path}.weight"] = part = cut(weight, dim)
+        _split_bias(source, path, dim, ranks)
+        if dim and isinstance(weight, QuantisedMatrix) and weight.order is not None:
+            inputs = ranks.part(weight.order, 0).to(ranks.device)
+            joins[path] = partial(join_shuffled, style, ranks, inputs)
+        else:
+            joins[path] = partial(join, style, ranks, len(part))
     return joins
 
 
-def _planned(source: WeightSource) -> Iterator[tuple[str, str]]:
-    plan = source.skeleton.tp_plan | (source.skeleton.ep_plan or {})
-    for path, _ in source.skeleton.named_modules():
-        if style := plan.get(re.sub(r"\.\d+\.", ".*.", path)):
+def _styles(skeleton: Any) -> Iterator[tuple[str, str]]:
+    """Gives the style of each layer that has one in transformers' plan."""
+    plan = skeleton.tp_plan | (skeleton.ep_plan or {})
+    for path, _ in skeleton.named_modules():
+        if style := plan.get(_IN_LAYER.sub(".*.", path)):
             yield path, style
 
 
-def _split(source: WeightSource, path: str, style: str, ranks: Ranks) -> int:
-    """Keeps this rank's part of a layer, and gives its size. It is 0 if the layer stays whole."""
-    weight, bias = f"{path}.weight", f"{path}.bias"
-    dim = 1 if style in _ROWS else 0
-    if source.tensors[weight].shape[dim] % ranks.size:
-        return 0
-    source.tensors[weight] = ranks.part(source.tensors[weight], dim)
-    if style in _COLUMNS and bias in source.tensors:
-        source.tensors[bias] = ranks.part(source.tensors[bias], 0)
+def _planned(source: WeightSource) -> Iterator[tuple[str, str]]:
+    """Gives each layer's style. Experts that have matrices of their own get styles of ours."""
+    for path, style in _styles(source.skeleton):
+        yield path, style
+        if style in _EXPERTS and f"{path}.down_proj" not in source.tensors:
+            for index in range(source.skeleton.get_submodule(path).num_experts):
+                yield f"{path}.{index}.gate_proj", "expert_colwise"
+                yield f"{path}.{index}.up_proj", "expert_colwise"
+                yield f"{path}.{index}.down_proj", "expert_rowwise"
+
+
+def _block(weight: Weight, dim: int) -> int:
+    """Gives the number of outputs or inputs of which a part has to have a multiple."""
+    return smallest_cut(weight) if dim and isinstance(weight, QuantisedMatrix) else 1
+
+
+def _cut(ranks: Ranks, weight: Weight, dim: int) -> Weight:
+    if isinstance(weight, Tensor):
+        return ranks.part(weight, dim)
+    return (cut_columns if dim else cut_outputs)(weight, ranks.rank, ranks.size)
+
+
+def _split_bias(source: WeightSource, path: str, dim: int, ranks: Ranks) -> None:
+    bias = f"{path}.bias"
+    if dim == 0 and bias in source.tensors:
+        source.tensors[bias] = _cut(ranks, source.tensors[bias], 0)
     elif ranks.rank:
         source.tensors.pop(bias, None)  # the sum needs it once
-    return source.tensors[weight].shape[dim]
 
 
-def _join(style: str, ranks: Ranks, size: int, part: Linear) -> Linear:
-    """Makes the layer that the model expects from this rank's part of it."""
-    if style == "rowwise":
-        return lambda x: ranks.sum(part(x))
-    if style == "rowwise_split_input":
-        return lambda x: ranks.sum(part(ranks.part(x, -1).contiguous()))
-    if style == "colwise_gather_output":
-        return lambda x: ranks.side_by_side(part(x))
-    if style == "embedding_rowwise":  # each token is looked up by the rank that holds it
-        return lambda ids: ranks.sum(part(ids % size) * (ids // size == ranks.rank)[..., None])
-    return part  # "colwise": a "rowwise" layer takes the part as it is
+def _split_by_head(source: WeightSource, attention: str, ranks: Ranks) -> None:
+    """Keeps this rank's heads of an attention's sinks, and of Cohere's norms for each head."""
+    for name, num_dims in (("sinks", 1), ("q_norm.weight", 2), ("k_norm.weight", 2)):
+        weight = source.tensors.get(key := f"{attention}.{name}")
+        if weight is not None and len(weight.shape) == num_dims:
+            source.tensors[key] = _cut(ranks, weight, 0)
+
+
+def _inputs_dim(source: WeightSource, experts: str) -> int:
+    """Gives the dimension of the inputs in the stacks of a layer's experts: 1 or 2."""
+    module = source.skeleton.get_submodule(experts)
+    return 1 if getattr(module, "is_transposed", True) else 2  # Llama 4's alone does not say
 
 
 def _split_experts(source: WeightSource, path: str, ranks: Ranks) -> None:
@@ -111,9 +175,16 @@ def _split_experts(source: WeightSource, path: str, ranks: Ranks) -> None:
 
     The plan would deal out whole experts.
     """
-    gate_up, down = f"{path}.gate_up_proj", f"{path}.down_proj"
-    halves = source.tensors[gate_up].chunk(2, 1)
-    source.tensors[gate_up] = torch.cat([ranks.part(half, 1) for half in halves], 1)
-    source.tensors[down] = ranks.part(source.tensors[down], 2)
     experts = source.skeleton.get_submodule(path)
+    inputs = _inputs_dim(source, path)
+    # Where gate and up are interleaved, one cut leaves them in pairs.
+    num_runs = 2 if getattr(experts, "is_concatenated", True) else 1
+    for name, dim in ((f"{path}.gate_up_proj", 3 - inputs), (f"{path}.gate_up_proj_bias", 1)):
+        if isinstance(stack := source.tensors.get(name), Tensor):
+            parts = [ranks.part(run, dim) for run in stack.chunk(num_runs, dim)]
+            source.tensors[name] = torch.cat(parts, dim)
+    if isinstance(stack := source.tensors.get(name := f"{path}.down_proj"), Tensor):
+        source.tensors[name] = ranks.part(stack, inputs)
+    if ranks.rank and isinstance(stack := source.tensors.get(f"{name}_bias"), Tensor):
+        source.tensors[f"{name}_bias"] = torch.zeros_like(stack)  # the sum needs it once
     experts.register_forward_hook(lambda _module, _inputs, output: ranks.sum(output))

@@ -5,15 +5,25 @@ import hashlib
 import mmap
 import sys
 from collections import Counter
-from collections.abc import MutableMapping
+from collections.abc import Iterable, MutableMapping, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, Conv1D
+from torch import Tensor
+from transformers import AutoModelForCausalLM
 from transformers.utils import logging as transformers_logging
 
+from specfleet_common.model.hub_cache import cached_snapshot, is_cached
 from specfleet_common.settings import WorkerSettings
+from specfleet_workers.engine.weights.checksum import Checksum
+from specfleet_workers.engine.weights.skeleton import (
+    avoid_host_reads,
+    linear_layers,
+    take_parameters,
+)
+
+_SCALES = (".scales", ".weight_scale", ".weight_scale_inv")
+_SAMPLE_SIZE = 256
 
 
 class CheckpointSource:
@@ -25,40 +35,60 @@ class CheckpointSource:
     def __init__(self, settings: WorkerSettings, attention: str) -> None:
         self.skeleton = _read_model(settings, attention)
         self.dtype: torch.dtype = self.skeleton.dtype
-        # The middle of every tensor tells checkpoints apart, without reading them whole.
-        flat = (parameter.flatten() for _, parameter in sorted(self.skeleton.named_parameters()))
-        self._samples = "".join(str(values[len(values) // 2 :][:256].tolist()) for values in flat)
-        self.matrices: list[str] = []
-        self.tensors: MutableMapping[str, Tensor] = {}
-        for path, module in self.skeleton.named_modules():
-            if type(module) in (nn.Linear, Conv1D):
-                self.matrices.append(path)
-            for name, parameter in list(module.named_parameters(recurse=False)):
-                tensor = parameter.detach()
-                self.tensors[f"{path}.{name}"] = tensor.t() if type(module) is Conv1D else tensor
-                setattr(module, name, None)
-        users = Counter(tensor.data_ptr() for tensor in self.tensors.values())
-        self._tied = {name for name, tensor in self.tensors.items() if users[tensor.data_ptr()] > 1}
+        parameters = sorted(self.skeleton.named_parameters())
+        self._samples = sample_middles([parameter] for _, parameter in parameters)
+        self.checksum = Checksum()
+        self.matrices = linear_layers(self.skeleton)
+        self.tensors: MutableMapping[str, Any] = take_parameters(self.skeleton)
+        self._addresses = {name: tensor.data_ptr() for name, tensor in self.tensors.items()}
+        self._users = Counter(self._addresses.values())
 
     def release(self, name: str) -> None:
         tensor = self.tensors.pop(name)
-        if name not in self._tied:  # or it is read again, under its other name
+        self.checksum.add(name, tensor)
+        address = self._addresses[name]
+        self._users[address] -= 1
+        if not self._users[address]:  # or it is read again, under its other name
             _release_pages(tensor)
 
     def fingerprint(self, device: torch.device, dtype: torch.dtype) -> str:
-        return hashlib.sha256(f"{device.type} {dtype}{self._samples}".encode()).hexdigest()[:16]
+        return digest_samples(self._samples, device, dtype)
+
+
+def sample_middles(tensors: Iterable[Sequence[Tensor]]) -> str:
+    """Shows the middle of every tensor, which tells checkpoints apart without reading them whole.
+
+    Each tensor comes as the parts that follow each other in it.
+    """
+    samples = []
+    for parts in tensors:
+        start = sum(part.numel() for part in parts) // 2
+        sample: list[float] = []
+        for part in parts:
+            sample += part.flatten()[start:][: _SAMPLE_SIZE - len(sample)].tolist()
+            start = max(0, start - part.numel())
+        samples.append(str(sample))
+    return "".join(samples)
+
+
+def digest_samples(samples: str, device: torch.device, dtype: torch.dtype) -> str:
+    return hashlib.sha256(f"{device.type} {dtype}{samples}".encode()).hexdigest()[:16]
 
 
 def _read_model(settings: WorkerSettings, attention: str) -> Any:
     """Gives transformers' model, on the CPU and in the file's dtype."""
+    name = settings.model_name
+    revision = settings.revision
+    # Given a name, transformers would ask the hub for an adapter, even with `local_files_only`.
+    place = cached_snapshot(name, revision) if is_cached(name, revision) else None
     # transformers' bar counts the mapping, which takes no time. The hub's download bars stay.
     previous_hook = transformers_logging.set_tqdm_hook(
         lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True})
     )
     try:
         loaded: Any = AutoModelForCausalLM.from_pretrained(
-            settings.model_name,
-            revision=settings.revision,
+            place or name,
+            revision=revision,
             dtype="auto",
             attn_implementation=attention,
             trust_remote_code=False,
@@ -67,22 +97,14 @@ def _read_model(settings: WorkerSettings, attention: str) -> Any:
     finally:
         transformers_logging.set_tqdm_hook(previous_hook)
     model, report = loaded
+    if scales := sorted(key for key in report["unexpected_keys"] if key.endswith(_SCALES)):
+        # transformers would take the codes for weights.
+        raise ValueError(f"it has {scales[0]}, but config.json does not say how it is quantised")
     if missing := sorted(report["missing_keys"]):
         # transformers would fill them with random numbers.
         raise ValueError(f"the checkpoint lacks {len(missing)} weights, such as {missing[0]}")
-    _avoid_host_reads(model)
+    avoid_host_reads(model)
     return model.eval()
-
-
-def _avoid_host_reads(model: Any) -> None:
-    """Stops the model from reading its inputs on the host, which no graph can capture."""
-    model.config.pad_token_id = None  # GPT-2 would look for it, to warn
-    # Of a RoPE that follows the batch's largest position, we serve only the first range.
-    for module in model.modules():
-        if isinstance(kind := getattr(module, "rope_type", None), dict):  # by the kind of layer
-            module.rope_type = dict.fromkeys(kind, "default")
-        elif kind:
-            module.rope_type = "default"
 
 
 def _release_pages(tensor: Tensor) -> None:

@@ -33,28 +33,42 @@ class Tier:
     layout: BatchLayout
     numbers: Tensor  # the static input
     forward: Forward
+    tapped: list[Tensor]  # its static outputs besides the logits
+    run: Forward  # the pass that `forward` replays, for another graph to take in
+
+    def fill(self, batch: Batch) -> None:
+        _fill(self.numbers, self.layout, batch)
 
     def __call__(self, batch: Batch) -> Tensor:
-        _fill(self.numbers, self.layout, batch)
+        self.fill(batch)
         # A copy, because tiers share their memory, and the next pass would write over a view.
-        return self.forward()[: len(batch.logit_rows)].to(torch.float32, copy=True)
+        logits = self.forward()[: len(batch.logit_rows)].to(torch.float32, copy=True)
+        batch.keep_hidden(self.tapped)
+        return logits
 
 
 class TieredDecoder:
-    """A `Decoder` that takes the narrowest tier that fits a batch, or else runs it unpadded."""
+    """A `Decoder` that takes the narrowest tier that fits a batch, or else runs it unpadded.
 
-    def __init__(
-        self, base: Engine, paged: PagedDecoder, widths: list[int], capture: Capture
-    ) -> None:
+    Its tiers share one pool of memory, so none is ever replaced. After a fault, make another.
+    """
+
+    def __init__(self, base: Engine, paged: PagedDecoder, widest: int, capture: Capture) -> None:
         self._unpadded = paged
-        layouts = [paged.layout(width, width) for width in widths]
-        size = layouts[-1].max_size(base.max_context)
-        numbers = torch.zeros(size, dtype=torch.long, device=base.device)
+        self._cache = base.cache
+        self._capture = capture
+        size = paged.layout(widest, widest).max_size(base.max_context)
+        self._numbers = torch.zeros(size, dtype=torch.long, device=base.device)
         self.tiers: list[Tier] = []
-        for layout in reversed(layouts):  # the others then fit in the memory of the widest
-            _fill(numbers, layout, Batch(base.cache))  # all padding, which harms no KV
-            arguments = paged.arguments(base.cache, numbers, layout, layout.max_programs)
-            self.tiers.insert(0, Tier(layout, numbers, capture(partial(paged.model, *arguments))))
+
+    def add_narrower(self, width: int) -> None:
+        """Captures one more tier, which fits in the memory of those before it."""
+        paged, numbers = self._unpadded, self._numbers
+        layout = paged.layout(width, width)
+        _fill(numbers, layout, Batch(self._cache))  # all padding, which harms no KV
+        tensors, attend = paged.arguments(self._cache, numbers, layout, layout.max_programs)
+        run = partial(paged.model, tensors, attend)
+        self.tiers.insert(0, Tier(layout, numbers, self._capture(run), tensors.tapped, run))
 
     def __call__(self, batch: Batch) -> Tensor:
         fitting = (tier for tier in self.tiers if len(batch.tokens) <= tier.layout.width)

@@ -1,22 +1,29 @@
-"""Compares a tuned part with the portable path, on the model that is being served."""
+"""Compares each tuned kernel with the portable path, on the model that is being served.
+
+Both get the same inputs at every layer, so that no rounding adds up to hide a fault.
+"""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from copy import copy
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from specfleet_common.drafting.tree import ROOT
+from specfleet_workers.engine.backends.cuda.checks import check_errors
 from specfleet_workers.engine.backends.cuda.paged import PagedDecoder
-from specfleet_workers.engine.backends.cuda.tiers import Tier
+from specfleet_workers.engine.backends.cuda.rounds import TrialText, erase_kv
 from specfleet_workers.engine.backends.torch.attention import attend
-from specfleet_workers.engine.batch import Batch, Chunk
-from specfleet_workers.engine.cache.sequence import Sequence
+from specfleet_workers.engine.batch import Batch, Chunk, Tensors
+from specfleet_workers.engine.cache.kv_cache import KVCache
 from specfleet_workers.engine.engine import Engine
+from specfleet_workers.engine.models.fused import FusedModel
+from specfleet_workers.engine.models.steps import HeadNorms, Rotate, Steps
 
 _PARENTS = (ROOT, ROOT, 0, 1, 3, 3, 5)
 _DEPTH = 4
@@ -24,88 +31,119 @@ _DEPTH = 4
 _CONTEXT = 150
 _WINDOW = 70
 _NEIGHBOUR_TOKENS = 3
-_MOST_ROWS = 2 + len(_PARENTS) + _NEIGHBOUR_TOKENS
 
 
 def check_attention(engine: Engine, paged: PagedDecoder) -> None:
-    """Compares each layer on the same inputs, so that no rounding adds up to hide a fault."""
-    errors: list[Tensor] = []
-    failures: list[Exception] = []
-    # A GPU spreads so few keys over its programs. A long context takes the kernel's loop.
-    looping = copy(paged)
-    looping.spare_programs = 0
-    kinds = [paged, looping] if paged.spare_programs else [looping]
-    with _small_tree(engine, _MOST_ROWS, seed=0) as batch:
+    comparison = _Comparison()
+    with _small_tree(engine) as batch:
         # The same pools, with windows that end within the trial's context.
         shape = engine.cache.shape
-        layers = [replace(s, window=s.window and min(s.window, _WINDOW)) for s in shape.layers]
+        layers = list(shape.layers)
+        for index, state in shape.paged.items():
+            layers[index] = replace(state, window=state.window and min(state.window, _WINDOW))
         batch.cache = copy(engine.cache)
         batch.cache.shape = replace(shape, layers=layers)
-        variants = [kind.unpadded(batch)[1] for kind in kinds]
+        variants = [variant.unpadded(batch)[1] for variant in paged.variants()]
 
         def compare(*arguments: Any) -> Tensor:
-            outputs = []
-            try:
-                outputs = [] if failures else [variant(*arguments) for variant in variants]
-            except Exception as error:
-                failures.append(error)  # not raised yet: other ranks wait for the whole pass
+            outputs = comparison.attempt(lambda: [variant(*arguments) for variant in variants])
             expected = attend(batch, *arguments)
-            size = expected.abs().max().clamp_min(1e-4)
-            errors.extend((output - expected).abs().max() / size for output in outputs)
+            comparison.add(outputs, [expected] * len(outputs))
             return expected
 
         paged.model(batch.tensors, compare)
-    if failures:
-        raise failures[0]
-    _judge(torch.stack(errors), max(1e-3, 8 * torch.finfo(shape.dtype).eps))
+    comparison.judge(shape.dtype)
 
 
-def check_tiers(engine: Engine, tiers: list[Tier]) -> None:
-    """Compares each tier's logits, which have a whole pass of rounding in them."""
-    errors = []
-    for tier in tiers:
-        with _small_tree(engine, tier.layout.width, seed=tier.layout.width) as batch:
-            # Most of the rounding shifts a whole row, which changes no probability.
-            padded, expected = (
-                logits - logits.mean(1, keepdim=True)
-                for logits in (tier(batch), engine.decoder(batch).float())
-            )
-        errors.append((padded - expected).norm(dim=1) / expected.norm(dim=1).clamp_min(1e-6))
-    # In bfloat16, rounding alone moves a row of a small model by 0.2, and a stale input by 1.
-    _judge(torch.cat(errors), max(1e-2, 64 * torch.finfo(engine.cache.shape.dtype).eps))
+def check_steps(engine: Engine, model: FusedModel, steps: Steps) -> None:
+    comparing = _ComparingSteps(steps, model.portable_steps, engine.cache, _Comparison())
+    with _small_tree(engine) as batch:
+        model.with_steps(comparing)(batch.tensors, partial(attend, batch))
+    comparing.comparison.judge(engine.dtype)
+
+
+@dataclass
+class _Comparison:
+    """A kernel's errors in one pass. What it raises is held back, since other ranks wait."""
+
+    errors: list[Tensor] = field(default_factory=list)
+    failure: Exception | None = None
+
+    def attempt(self, run: Callable[[], Sequence[Tensor]]) -> Sequence[Tensor]:
+        """Gives the kernel's outputs, or none once it has raised."""
+        try:
+            return [] if self.failure else run()
+        except Exception as error:
+            self.failure = error
+            return []
+
+    def add(self, outputs: Sequence[Tensor], expected: Sequence[Tensor]) -> None:
+        for output, right in zip(outputs, expected, strict=False):
+            size = right.abs().max().float().clamp_min(1e-4)
+            self.errors.append((output.float() - right).abs().max() / size)
+
+    def judge(self, dtype: torch.dtype) -> None:
+        if self.failure:
+            raise self.failure
+        check_errors(torch.stack(self.errors), max(1e-3, 8 * torch.finfo(dtype).eps))
+
+
+@dataclass(frozen=True)
+class _ComparingSteps:
+    """`Steps` that give the portable results, and note how far the tuned ones are from them."""
+
+    tuned: Steps
+    portable: Steps
+    cache: KVCache
+    comparison: _Comparison
+
+    def add_and_norm(self, x: Tensor, more: Tensor | None, weight: Tensor) -> tuple[Tensor, Tensor]:
+        expected = self.portable.add_and_norm(x, more, weight)
+        self._compare(lambda: self.tuned.add_and_norm(x, more, weight), expected)
+        return expected
+
+    def rotation(self, tensors: Tensors, like: Tensor) -> Rotate:
+        portable = self.portable.rotation(tensors, like)
+
+        def stored(layer: int, qkv: Tensor, norms: HeadNorms) -> list[Tensor]:
+            erase_kv(self.cache, [layer], tensors.slots)
+            query, *others = self.tuned.rotation(tensors, like)(layer, qkv, norms)
+            self.cache.write(layer, tensors.slots, *others)
+            return [query, *self.cache.read(layer, tensors.slots)]
+
+        def rotate(layer: int, qkv: Tensor, norms: HeadNorms) -> tuple[Tensor, Tensor, Tensor]:
+            expected = portable(layer, qkv, norms)
+            self._compare(lambda: stored(layer, qkv, norms), expected)
+            return expected
+
+        return rotate
+
+    def activate(self, gate_up: Tensor) -> Tensor:
+        expected = self.portable.activate(gate_up)
+        self._compare(lambda: [self.tuned.activate(gate_up)], [expected])
+        return expected
+
+    def _compare(self, run: Callable[[], Sequence[Tensor]], expected: Sequence[Tensor]) -> None:
+        self.comparison.add(self.comparison.attempt(run), expected)
 
 
 @contextmanager
-def _small_tree(engine: Engine, max_rows: int, seed: int) -> Iterator[Batch]:
-    """Gives a batch of new tokens and a branching tree on a cached context, beside a prefill.
-
-    No sequence is advanced, so nothing of it reaches the prefix cache.
-    """
-    first, neighbour = Sequence(engine.cache), Sequence(engine.cache)
+def _small_tree(engine: Engine) -> Iterator[Batch]:
+    """Gives a batch of new tokens and a branching tree on a cached context, beside a prefill."""
     length = max(2, min(_CONTEXT, engine.max_context - _DEPTH))
-    first.commit(0, random.Random(seed).choices(range(engine.vocab_size), k=length))
-    neighbour.commit(0, first.tokens[:_NEIGHBOUR_TOKENS])
-    num_new = min(2, max_rows, length - 1)
-    for parent in _PARENTS[: min(max_rows - num_new, engine.cache.capacity - length)]:
-        first.tree.add(parent, (first.tokens[0] + len(first.tree)) % engine.vocab_size)
-    try:
-        first.reserve(len(first.tree))
+    tokens = random.Random(0).choices(range(engine.vocab_size), k=length)
+    num_new = min(2, length - 1)
+    num_nodes = min(len(_PARENTS), engine.cache.capacity - length)
+    with (
+        TrialText(engine.cache, tokens, num_nodes) as first,
+        TrialText(engine.cache, tokens[:_NEIGHBOUR_TOKENS]) as neighbour,
+    ):
         first.pages.reverse()  # or a kernel could do without the page table
-        (prefill := Batch(engine.cache)).add(Chunk(first, length - num_new))
-        engine.decoder(prefill)
-        first.num_cached = length - num_new
+        first.run(engine.decoder, length - num_new)
+        for parent in _PARENTS[:num_nodes]:
+            first.tree.add(parent, (tokens[0] + len(first.tree)) % engine.vocab_size)
         batch = Batch(engine.cache)
-        if max_rows >= _MOST_ROWS and neighbour.reserve(0):
+        if neighbour.pages:
             batch.add(Chunk(neighbour, neighbour.num_uncached))
         batch.add(Chunk(first, num_new))
         yield batch
-    finally:
-        first.evict()
-        neighbour.evict()
-
-
-def _judge(errors: Tensor, tolerance: float) -> None:
-    if not (error := float(errors.max())) <= tolerance:  # or it is not a number
-        raise ValueError(
-            f"it differs from the portable path by {error:.2g}, where {tolerance:.2g} is allowed"
-        )

@@ -1,38 +1,34 @@
 """Switches on each tuned part that is wanted and passes its trial."""
 
-import math
-from collections.abc import Callable
 from dataclasses import replace
-from typing import ParamSpec, TypeVar
+from typing import Any
 
 import structlog
 import torch
 
-from specfleet_common.errors import FatalError, first_line
 from specfleet_common.settings import WorkerSettings
 from specfleet_workers.engine.backends.cuda import trial
 from specfleet_workers.engine.backends.cuda.graphs import capturer
 from specfleet_workers.engine.backends.cuda.paged import PagedDecoder
+from specfleet_workers.engine.backends.cuda.rounds import RoundsTrial
+from specfleet_workers.engine.backends.cuda.switching import Trials
 from specfleet_workers.engine.backends.cuda.tiers import TieredDecoder, tier_widths
-from specfleet_workers.engine.batch import Model
+from specfleet_workers.engine.backends.torch.attention import PortableDecoder
+from specfleet_workers.engine.batch import Decoder
+from specfleet_workers.engine.cache.kv_cache import KVCache
 from specfleet_workers.engine.engine import Engine
+from specfleet_workers.engine.models.fused import FusedModel
+from specfleet_workers.engine.models.steps import Steps
 from specfleet_workers.engine.parallel.ranks import Ranks
+
+SAME_BITS = "the same bits"
 
 # A grafting round takes 88 rows at the default limits. Much wider passes hide Python's time anyway.
 DEFAULT_GRAPH_ROWS = 256
+_TREE_ROWS = 8  # of the pass that tries the same bits, if no tier is wider than one row
 
-# A rank that fails alone may leave the others waiting in a collective, from which none returns.
-_PATIENCE_S = 30.0
-_ADVICE = "set `graph_rows` to 0, or `attention` to portable, to start without it"
-
-P = ParamSpec("P")
-T = TypeVar("T")
 
 log = structlog.get_logger()
-
-
-class _SwitchedOffError(Exception):
-    """A tuned part has failed on some rank. The message is the cause."""
 
 
 def wants_tuning(settings: WorkerSettings, device: torch.device) -> bool:
@@ -42,73 +38,97 @@ def wants_tuning(settings: WorkerSettings, device: torch.device) -> bool:
     return settings.attention == "paged"
 
 
-def tune(base: Engine, model: Model, settings: WorkerSettings, ranks: Ranks, group: int) -> Engine:
+def tune(base: Engine, settings: WorkerSettings, ranks: Ranks, num_heads: int) -> Engine:
     """Gives the engine with the parts that work on all ranks. They all call this at once."""
-    cache, device = base.cache, base.device
     graph_rows = settings.graph_rows
     if graph_rows is None:
-        graph_rows = DEFAULT_GRAPH_ROWS if device.type == "cuda" else 0
+        graph_rows = DEFAULT_GRAPH_ROWS if base.device.type == "cuda" else 0
+    widths = tier_widths(min(graph_rows, base.cache.capacity)) if graph_rows else []
 
-    def build_tiers(paged: PagedDecoder, widths: list[int]) -> TieredDecoder:
-        capture = capturer(device)
-        return TieredDecoder(base, paged, widths, lambda run: _on_all_ranks(ranks, capture, run))
-
-    engine = base
-    try:
-        paged = _on_all_ranks(ranks, PagedDecoder, model, cache, group)
-        _on_all_ranks(ranks, trial.check_attention, base, paged)
-        engine = replace(engine, decoder=paged, tuning=replace(engine.tuning, paged_attention=True))
-        if graph_rows:
-            widths = tier_widths(min(graph_rows, cache.capacity))
-            tiered = _on_all_ranks(ranks, build_tiers, paged, widths)
-            _on_all_ranks(ranks, trial.check_tiers, base, tiered.tiers)
-            tuning = replace(engine.tuning, tiers=tuple(widths), graphs=device.type == "cuda")
-            engine = replace(engine, decoder=tiered, tuning=tuning)
-    except _SwitchedOffError as cause:
-        causes = {"graphs" if engine.tuning.paged_attention else "paged attention": str(cause)}
-        if graph_rows:
-            causes.setdefault("graphs", "they need paged attention")
-        for part, why in causes.items():
-            log.warning(f"switching off {part}", model=settings.model_name, cause=why)
-        engine = replace(engine, tuning=replace(engine.tuning, switched_off=causes))
-        _check_device(device)
-    return engine
+    tuner = _Tuner(base, ranks)
+    if paged := tuner.try_attention(num_heads):
+        tuner.try_fused_layers(paged)
+        tuner.try_same_bits(paged, widths)
+        tuner.try_tiers(paged, widths)
+    else:
+        wanted = {SAME_BITS: base.tuning.same_bits, "graphs": bool(widths)}
+        tuner.causes |= {part: "they need paged attention" for part in wanted if wanted[part]}
+        tuner.switch(same_bits=False)
+    for part, why in tuner.causes.items():
+        log.warning(f"switching off {part}", model=settings.model_name, cause=why)
+    tuner.switch(switched_off=tuner.causes)
+    return tuner.engine
 
 
-def _on_all_ranks(ranks: Ranks, step: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
-    """Runs a step, and raises `_SwitchedOffError` on every rank if it fails on any."""
-    try:
-        result = step(*args, **kwargs)
-        cause = ""
-    except FatalError:
-        raise
-    except Exception as error:
-        cause = _reason(error)
-    try:
-        causes = ranks.exchange(cause, _PATIENCE_S if cause else math.inf)
-    except TimeoutError:
-        raise FatalError(
-            f"a tuned part failed on rank {ranks.rank} alone, within a pass ({cause}); {_ADVICE}"
-        ) from None
-    if any(causes):
-        raise _SwitchedOffError(next(filter(None, causes)))
-    return result
+class _Tuner(Trials):
+    """An engine that gains each part that passes its trial."""
+
+    def __init__(self, base: Engine, ranks: Ranks) -> None:
+        super().__init__(ranks)
+        self.engine = base
+        self._base = base
+
+    def switch(self, decoder: Decoder | None = None, **parts: Any) -> None:
+        tuning = replace(self.engine.tuning, **parts)
+        self.engine = replace(self.engine, decoder=decoder or self.engine.decoder, tuning=tuning)
+
+    def try_attention(self, num_heads: int) -> PagedDecoder | None:
+        base = self._base
+        assert isinstance(base.decoder, PortableDecoder)
+        with self.trying("paged attention"):
+            paged = self.step(PagedDecoder, base.decoder.model, base.cache, num_heads)
+            self.step(trial.check_attention, base, paged)
+            self.switch(paged, paged_attention=True)
+            return paged
+        return None
+
+    def try_fused_layers(self, paged: PagedDecoder) -> None:
+        if isinstance(model := paged.model, FusedModel):
+            with self.trying("fused layers"):
+                steps = self.step(_triton_steps, model, self._base.cache)
+                self.step(trial.check_steps, self._base, model, steps)
+                paged.model = model.with_steps(steps)
+                self.switch(fused_layers=True)
+
+    def try_same_bits(self, paged: PagedDecoder, widths: list[int]) -> None:
+        """Tries them without graphs, so that a tier is not blamed for a kernel's fault."""
+        if not self.engine.tuning.same_bits:
+            return
+        with self.trying(SAME_BITS):
+            rounds = self.step(RoundsTrial, self.engine, is_exact=True)
+            for width in [width for width in widths if width > 1] or [_TREE_ROWS]:
+                for variant in paged.variants():
+                    self.step(rounds.check, variant, width)
+        self.switch(same_bits=SAME_BITS not in self.causes)
+
+    def try_tiers(self, paged: PagedDecoder, widths: list[int]) -> None:
+        """After a fault in one tier, drops them all, and captures the narrower ones anew."""
+        if widths and self._base.cache.shape.recurrent:
+            self.causes["graphs"] = "a recurrent layer's work follows the shape of each tree"
+            return
+        while widths and (faulty := self._capture_all(paged, widths)):
+            widths = [width for width in widths if width < faulty]
+        if widths and "graphs" in self.causes:
+            self.causes[f"graphs wider than {widths[-1]}"] = self.causes.pop("graphs")
+
+    def _capture_all(self, paged: PagedDecoder, widths: list[int]) -> int | None:
+        """Switches on these tiers, in a new pool. Gives the width of the one that fails, if any."""
+        base, is_exact = self._base, self.engine.tuning.same_bits
+        width = widths[-1]
+        with self.trying("graphs"):
+            tiered = self.step(lambda: TieredDecoder(base, paged, width, capturer(base.device)))
+            for width in reversed(widths):
+                self.step(tiered.add_narrower, width)
+            rounds = self.step(RoundsTrial, self.engine if is_exact else base, is_exact=is_exact)
+            for width, tier in zip(widths, tiered.tiers, strict=True):
+                self.step(rounds.check, tier, width)
+            self.switch(tiered, tiers=tuple(widths), graphs=base.device.type == "cuda")
+            return None
+        return width
 
 
-def _reason(error: BaseException) -> str:
-    """Gives the innermost cause. Triton wraps an error once for each function."""
-    while error.__cause__:
-        error = error.__cause__
-    return getattr(error, "error_message", None) or first_line(error)
+def _triton_steps(model: FusedModel, cache: KVCache) -> Steps:
+    # Triton comes only with torch's CUDA build.
+    from specfleet_workers.engine.backends.cuda.steps import TritonSteps
 
-
-def _check_device(device: torch.device) -> None:
-    """Raises if CUDA refuses all further work, as it does after a wrong address."""
-    if device.type == "cuda":
-        try:
-            torch.cuda.synchronize(device)
-        except RuntimeError as error:
-            raise FatalError(
-                f"a tuned part left the GPU unusable ({first_line(error)}); {_ADVICE}"
-            ) from None
-        torch.cuda.empty_cache()
+    return TritonSteps(model.portable_steps, cache)

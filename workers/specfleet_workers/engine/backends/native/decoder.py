@@ -1,91 +1,41 @@
-"""Runs a Llama-shaped model's whole pass in one call. See decoder.c."""
+"""Runs a model's whole pass in one call. See decoder.c."""
 
 import ctypes
 from array import array
-from ctypes import addressof, byref, c_float, c_int, c_size_t, c_void_p
+from ctypes import byref, c_char_p, c_int, c_void_p
 from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from specfleet_common.model.families import can_fuse, head_dim
+from specfleet_common.drafting.tree import ROOT
 from specfleet_workers.engine.backends.native.library import library
-from specfleet_workers.engine.backends.native.matrix import Matrix, address, fields
-from specfleet_workers.engine.batch import Batch, Model
+from specfleet_workers.engine.backends.native.matrix import address, fields, wanted_bytes
+from specfleet_workers.engine.backends.native.model import NativeModel
+from specfleet_workers.engine.batch import Batch
 from specfleet_workers.engine.cache.kv_cache import KVCache
-from specfleet_workers.engine.models.fused import FusedModel
-
-
-def can_run_natively(config: Any) -> bool:
-    """Tells whether the model is Llama-shaped, with sizes that are whole vectors."""
-    return can_fuse(config) and not any(
-        size % 16 for size in (head_dim(config), config.hidden_size, config.intermediate_size)
-    )
-
-
-class _CLayer(ctypes.Structure):
-    """`Layer` in decoder.c."""
-
-    _fields_ = (
-        *fields(c_void_p, "qkv output gate_up down attention_norm mlp_norm query_norm key_norm"),
-        *fields(c_void_p, "keys values"),
-        ("window", c_int),
-    )
-
-
-class _CModel(ctypes.Structure):
-    """`Model` in decoder.c."""
-
-    _fields_ = (
-        *fields(c_void_p, "layers head norm frequencies"),
-        ("num_slots", c_size_t),
-        *fields(c_int, "num_layers num_heads num_kv_heads dim"),
-        *fields(c_float, "eps rope_scale"),
-    )
+from specfleet_workers.engine.cache.recurrence import Walk
 
 
 class _CBatch(ctypes.Structure):
-    """`Batch` in attention.h."""
+    """`Batch` in batch.h."""
 
     _fields_ = (
         *fields(c_int, "num_rows num_segments num_logit_rows"),
-        *fields(c_void_p, "positions slots logit_rows lists segments"),
+        *fields(c_void_p, "positions slots logit_rows lists segments first_strides strides"),
+        ("wanted", c_char_p),
     )
 
 
 class NativeDecoder:
-    """A `Decoder` in C, for a fused model on the native kernel and a cache of transposed keys.
+    """A `Decoder` in C, for a cache of transposed keys."""
 
-    The structs hold only addresses, so it keeps alive what they point to.
-    """
-
-    def __init__(self, model: Model, cache: KVCache) -> None:
-        assert isinstance(model, FusedModel)
+    def __init__(self, model: NativeModel, cache: KVCache) -> None:
         self._library = library()
-        self._model = model
-        self._frequencies = model.rotary.inv_freq.float().contiguous()
-        self._layers = (_CLayer * len(model.layers))()
-        for index, layer in enumerate(model.layers):
-            matrices = layer.qkv, layer.output, layer.gate_up, layer.down
-            norms = layer.attention_norm, layer.mlp_norm, layer.query_norm, layer.key_norm
-            self._layers[index] = _CLayer(
-                *(addressof(_native(matrix)) for matrix in matrices),
-                *map(address, (*norms, *cache.pools[index])),
-                cache.shape.layers[index].window or 0,
-            )
-        self._struct = _CModel(
-            addressof(self._layers),
-            addressof(_native(model.head)),
-            address(model.norm),
-            address(self._frequencies),
-            cache.num_slots,
-            len(model.layers),
-            model.num_heads,
-            *cache.shape.slot_shape,
-            model.eps,
-            model.rotary.attention_scaling,
-        )
+        self.model = model
+        self._cache = cache  # whose pools the model now points to
+        for layer, attention in model.attentions.items():
+            attention.bind(cache, layer)
 
     def __call__(self, batch: Batch) -> Tensor:
         lists: list[int] = []
@@ -94,20 +44,49 @@ class NativeDecoder:
             segments += segment.rows.start, segment.num_rows, segment.num_keys, segment.num_tokens
             segments += len(lists), len(lists) + len(segment.pages)
             lists += segment.pages + segment.parents
-        parts = batch.positions, batch.slots, batch.logit_rows, lists, segments
+        first_strides = list(accumulate((len(walk.parents) for walk in batch.walks), initial=0))
+        strides = array("q")
+        for walk, first in zip(batch.walks, first_strides, strict=False):
+            strides.extend(_describe_strides(walk, first))
+        parts = batch.positions, batch.slots, batch.logit_rows, lists, segments, first_strides
         numbers = array("i", [number for part in parts for number in part])
         sizes = (numbers.itemsize * len(part) for part in parts[:-1])
         starts = accumulate(sizes, initial=numbers.buffer_info()[0])
-        described = _CBatch(len(batch.tokens), len(batch.segments), len(batch.logit_rows), *starts)
+        counts = len(batch.tokens), len(batch.segments), len(batch.logit_rows)
+        described = _CBatch(*counts, *starts, strides.buffer_info()[0])
+        width = self.model.num_logits
+        described.wanted = wanted_bytes(batch.wanted_tokens, width)
 
-        x = self._model.embed(batch.tensors.tokens)
-        logits: Tensor = x.new_empty((len(batch.logit_rows), _native(self._model.head).outputs))
-        pointers = byref(self._struct), byref(described), address(x), address(logits)
-        if not self._library.forward(*pointers, torch.get_num_threads()):
-            raise MemoryError(f"no memory for a pass of {len(x)} rows")
+        tokens = torch.tensor(batch.tokens)
+        logits = torch.empty((len(batch.logit_rows), width), dtype=torch.float32)
+        hidden = torch.empty((len(tokens), self.model.hidden_width), dtype=torch.float32)
+        buffers = [logits, hidden, *(embed(tokens) for embed in self.model.embeddings)]
+        given = (c_void_p * len(buffers))(*map(address, buffers))
+        pointers = byref(self.model.struct), byref(described), given
+        if not self._library.forward(*pointers, len(given), torch.get_num_threads()):
+            raise MemoryError(f"no memory for a pass of {len(tokens)} rows")
+        if not self.model.taps.all_rows:  # those that were left lie at the top
+            kept = hidden[: len(logits)]
+            hidden = torch.zeros_like(hidden).index_copy_(0, batch.tensors.logit_rows, kept)
+        batch.hidden = hidden
         return logits
 
 
-def _native(matrix: object) -> Matrix:
-    assert isinstance(matrix, Matrix)
-    return matrix
+def _describe_strides(walk: Walk, first: int) -> list[int]:
+    """Gives the numbers of a `Stride` in batch.h for each step. They are numbered from `first`."""
+    num_replayed, num_kept = len(walk.replayed), len(walk.inputs)
+    rows = [-1] * num_replayed + list(range(walk.rows.start, walk.rows.stop))
+    inputs = [old.data_ptr() for old in walk.replayed] + [0] * (len(rows) - num_replayed - num_kept)
+    inputs += (kept.data_ptr() for kept in walk.inputs)
+    state = walk.state.data_ptr()
+    described: list[int] = []
+    for step, parent in enumerate(walk.parents):
+        stop = walk.stops[step + 1].data_ptr() if step + 1 in walk.stops else 0
+        described += (
+            ROOT if parent == ROOT else first + parent,
+            rows[step],
+            state,
+            inputs[step],
+            stop,
+        )
+    return described

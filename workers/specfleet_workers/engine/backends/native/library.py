@@ -14,7 +14,7 @@ import structlog
 
 from specfleet_common.errors import first_line
 
-_SOURCES = Path(__file__).parent
+_SOURCES = Path(__file__).parent / "kernels"
 _FLAGS = ("-O3", "-march=native", "-fopenmp", "-ffp-contract=off", "-fno-math-errno", "-fPIC")
 
 log = structlog.get_logger()
@@ -27,18 +27,20 @@ def library() -> ctypes.CDLL:
     return loaded
 
 
+def has_library() -> bool:
+    return _load(os.environ.get("CC") or "cc") is not None
+
+
 @cache
 def _load(compiler: str) -> ctypes.CDLL | None:
     try:
-        loaded = _build([*shlex.split(compiler), *_FLAGS])
+        return _build([*shlex.split(compiler), *_FLAGS])
     except (OSError, ValueError) as error:
         log.warning(
             "using torch's slower kernels; ours need a C compiler with OpenMP, such as gcc",
             cause=first_line(error),
         )
         return None
-    loaded.packed_bytes.restype = ctypes.c_size_t
-    return loaded
 
 
 def _build(command: list[str]) -> ctypes.CDLL:
@@ -47,25 +49,33 @@ def _build(command: list[str]) -> ctypes.CDLL:
     digest.update(shlex.join(command).encode())
     for source in sorted(_SOURCES.glob("*.[ch]")):
         digest.update(source.read_bytes())
-    name = f"kernels-{digest.hexdigest()[:16]}.so"
+    name = f"kernels-{digest.hexdigest()[:16]}"
     with suppress(OSError, RuntimeError):  # a home that is missing or read-only
         folder = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "specfleet"
         folder.mkdir(parents=True, exist_ok=True)
-        return _open(command, folder / name)
+        return _open(command, folder, name)
     with tempfile.TemporaryDirectory() as scratch:
-        return _open(command, Path(scratch) / name)
+        return _open(command, Path(scratch), name)
 
 
-def _open(command: list[str], file: Path) -> ctypes.CDLL:
-    with suppress(OSError):
-        return ctypes.CDLL(str(file))
-    log.info("compiling the CPU kernels", file=str(file))
+def _open(command: list[str], folder: Path, name: str) -> ctypes.CDLL:
+    for file in folder.glob(f"{name}-*.so"):
+        with suppress(OSError):
+            if file.name == _checked_name(name, file):
+                return ctypes.CDLL(str(file))
+    log.info("compiling the CPU kernels", folder=str(folder))
     # Other workers may be doing the same, and must never load half a file.
-    with tempfile.TemporaryDirectory(dir=file.parent) as scratch:
-        built = Path(scratch) / file.name
-        _run([*command, "-shared", str(_SOURCES / "decoder.c"), "-o", str(built), "-lm"])
-        built.replace(file)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        built = Path(scratch) / name
+        sources = map(str, sorted(_SOURCES.glob("*.c")))
+        _run([*command, "-shared", *sources, "-o", str(built), "-lm"])
+        file = built.replace(folder / _checked_name(name, built))
     return ctypes.CDLL(str(file))
+
+
+def _checked_name(name: str, file: Path) -> str:
+    """Puts the file's checksum in its name. Loading a damaged library would kill the process."""
+    return f"{name}-{hashlib.sha256(file.read_bytes()).hexdigest()[:16]}.so"
 
 
 def _run(command: list[str]) -> bytes:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from specfleet_workers.engine.backends.torch.widening import WideningMatrix
 from specfleet_workers.engine.weights.packing import Linear, LinearKernel
 
 
@@ -66,4 +67,4 @@ def _int8_saturates() -> bool:
 INT8 = LinearKernel("int8", _int8, tolerance=0.1)
 FP16 = LinearKernel("fp16", _fp16, tolerance=1e-4, holds=_fits_fp16)
 ONEDNN = LinearKernel("onednn", _onednn, tolerance=1e-4)
-PORTABLE = LinearKernel("portable", _portable, tolerance=1e-4)
+PORTABLE = LinearKernel("portable", _portable, tolerance=1e-4, pack_parts=WideningMatrix)

@@ -1,0 +1,1 @@
+"""Merges a PEFT adapter into a dense model as it loads."""

@@ -1,0 +1,1 @@
+"""Reads safetensors checkpoints in GPTQ, AWQ, compressed-tensors and FP8."""

@@ -1,0 +1,1 @@
+"""Lets a model draft for a target with another vocabulary."""
