@@ -23,6 +23,10 @@ class Interrupt:
             if self._scope:
                 self._scope.reschedule(0)
 
+    @property
+    def is_cancel(self) -> bool:
+        return isinstance(self._reason, CancelledByUserError)
+
     def check(self) -> None:
         if self._reason:
             raise self._reason

@@ -3,6 +3,8 @@
 import json
 import time
 
+import structlog
+
 from specfleet_common.grammar.constraint import MAX_GRAMMAR_BYTES
 from specfleet_common.protocol.entry import MAX_ENTRY_BYTES, MAX_NESTING
 from specfleet_common.protocol.member import Member, check_fit
@@ -17,6 +19,8 @@ _MAX_FLEET_TTL_S = 9.0
 # Once Redis is back, every member that is alive has said so within this time.
 _RECONNECT_S = 2.0
 
+log = structlog.get_logger()
+
 
 class Presence:
     """This orchestrator's heartbeat and public fleet record, and its list of the other members."""
@@ -30,6 +34,7 @@ class Presence:
         self._monitor = services.observer.monitor
         self._registry = Registry(streams)
         self._members: dict[str, Member] = {}
+        self._lost: set[str] = set()
         self._announced_at: float | None = None
         self._doubt_until = 0.0
 
@@ -40,9 +45,8 @@ class Presence:
 
     @property
     def has_peer(self) -> bool:
-        return any(
-            m.role == "orchestrator" and m.name != self._name for m in self._members.values()
-        )
+        others = self._members.keys() - self._lost - {self._name}
+        return any(self._members[name].role == "orchestrator" for name in others)
 
     async def check_fit(self) -> None:
         check_fit(self._describe(0), await self._registry.members())
@@ -52,7 +56,19 @@ class Presence:
         if self._announced_at is not None and self._name not in members:
             self._doubt_until = time.monotonic() + _RECONNECT_S
         self._members = self._members | members if self.is_in_doubt else members
-        self._router.update(list(self._members.values()))
+        self._router.update(list(self._members.values()), self._lost)
+
+    async def find_lost(self) -> bool:
+        """Drops the members that have lost their lifelines. Returns whether there are new ones."""
+        before = self._lost
+        self._lost = await self._registry.lost(self._name)
+        if self._lost != before:
+            for name in self._lost - before:
+                log.info("a member has lost its connection", member=name)
+            # Redis forgets that a member was lost when its record expires.
+            self._members = {name: m for name, m in self._members.items() if name not in before}
+            await self.find_workers()
+        return bool(self._lost - before)
 
     async def announce(self, load: int, *, takes_requests: bool) -> None:
         await self._registry.announce(self._describe(load), self._settings.member_ttl_s)
@@ -94,7 +110,7 @@ class Presence:
             },
         }
         ttl_s = min(self._settings.member_ttl_s, _MAX_FLEET_TTL_S)
-        await redis.set(keys.fleet, json.dumps(fleet), px=round(1000 * ttl_s))
+        await self._streams.write(("SET", keys.fleet, json.dumps(fleet), "PX", round(1000 * ttl_s)))
 
     def _describe(self, load: int) -> Member:
         model = self._admission.card.identity
@@ -103,5 +119,9 @@ class Presence:
             role="orchestrator",
             model=model,
             load=load,
+            knows_tenants=True,
+            knows_prediction=True,
+            knows_store=True,
+            knows_origins=True,
             metrics_url=self._monitor.url,
         )

@@ -14,13 +14,16 @@ from redis.exceptions import RedisError
 from specfleet_common.model.card import ModelCard
 from specfleet_common.protocol.keys import EntryKey, Lane
 from specfleet_common.protocol.member import new_name
+from specfleet_common.redis.lifeline.holder import BEAT_S, lifeline
 from specfleet_common.redis.retries import with_retries
 from specfleet_common.redis.streams import Streams
 from specfleet_common.settings import Settings
 from specfleet_orchestrator.active_requests import ActiveRequest, ActiveRequests
 from specfleet_orchestrator.lifecycle import Services
+from specfleet_orchestrator.memory.answers import Memory
 from specfleet_orchestrator.presence import Presence
 from specfleet_orchestrator.prompt.admission import Admission
+from specfleet_orchestrator.queue.held_scores import HeldScores
 from specfleet_orchestrator.queue.intake import MAX_TAKEN, Intake
 from specfleet_orchestrator.queue.leases import Lease, Leases
 from specfleet_orchestrator.rounds.fleet import FleetView
@@ -52,17 +55,21 @@ class Orchestrator:
         self.observer = OrchestratorObserver(
             self.name, admission.model_name, settings, streams, tracer
         )
-        services = Services(self._fleet, admission, self._leases, self.observer)
+        self._memory = Memory(settings.orchestrator, streams)
+        services = Services(
+            self._fleet, admission, self._leases, HeldScores(), self._memory, self.observer
+        )
         self._presence = Presence(self.name, settings, streams, services)
         self._active = ActiveRequests(settings, streams, services)
         self._tick_s = min(
             _MAX_TICK_S, settings.orchestrator.lease_s / 6, settings.member_ttl_s / 6
         )
         self._takes_requests = True
+        self._has_lost_a_member = asyncio.Event()
 
     async def serve(self) -> None:
         """Runs until it is cancelled, and then drains. A second cancel ends the drain."""
-        async with self.observer.running():
+        async with self.observer.running(), lifeline(self._streams, self.name):
             await self._serve()
 
     async def _serve(self) -> None:
@@ -75,8 +82,10 @@ class Orchestrator:
         taking = _start(*map(self._take_forever, Lane), self._take_over_forever())
         serving = _start(
             _every(self._tick_s, self._tick),
+            _every(BEAT_S, self._find_lost),
             _every(lease_s / 6, self._renew),
             self._active.cancels.follow_forever(),
+            self._memory.sweep_forever(),
             exchange.send_forever(),
             exchange.receive_forever(),
         )
@@ -103,15 +112,18 @@ class Orchestrator:
                     await asyncio.sleep(_POLL_S)
                 if entries := await intake.read(lane):
                     leases = [(Lease(EntryKey(lane, entry.id)), entry) for entry in entries]
-                    await self._active.take(leases, self._find_workers)
+                    await self._active.take(leases, intake, self._find_workers)
 
     async def _take_over_forever(self) -> None:
         async with Intake.open(self._streams, self.name) as intake:
             while True:
+                self._has_lost_a_member.clear()
                 for lane in Lane:
                     while await self._take_over(intake, lane) == MAX_TAKEN:
                         pass
-                await asyncio.sleep(self._tick_s)
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(self._tick_s):
+                        await self._has_lost_a_member.wait()
 
     async def _take_over(self, intake: Intake, lane: Lane) -> int:
         def claim() -> Awaitable[list[Lease]]:
@@ -120,11 +132,15 @@ class Orchestrator:
 
         if leases := await with_retries(claim):
             entries = [(one, entry) for one in leases if (entry := await intake.fetch(one.key))]
-            await self._active.take(entries, self._find_workers)
+            await self._active.take(entries, intake, self._find_workers)
         return len(leases)
 
     async def _find_workers(self) -> None:
         await with_retries(self._presence.find_workers)
+
+    async def _find_lost(self) -> None:
+        if await self._presence.find_lost():
+            self._has_lost_a_member.set()
 
     async def _tick(self) -> None:
         await self._presence.find_workers()
@@ -164,7 +180,7 @@ def _start(*loops: Coroutine[Any, Any, None]) -> list[asyncio.Task[None]]:
 
 
 async def _stop(tasks: list[asyncio.Task[None]]) -> None:
-    """Cancels tasks until they end. Clean-up may wait for Redis, and redis-py can swallow one."""
+    """Cancels tasks until they end. One may not be enough, since clean-up may wait for Redis."""
     while running := [task for task in tasks if not task.done()]:
         for task in running:
             task.cancel()

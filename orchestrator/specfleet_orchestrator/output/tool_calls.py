@@ -1,15 +1,16 @@
-"""Takes the tool calls out of the output as it grows. The grammar has already fixed their form."""
+"""Takes the tool calls out of the output as it grows."""
 
-import hashlib
 import re
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from specfleet_common.model.tool_formats import ToolFormat
+from specfleet_common.model.tool_formats import MAX_SPACES, JsonLines, ToolFormat
 from specfleet_common.protocol.request import Request
-from specfleet_orchestrator.output.text import OutputText
+from specfleet_orchestrator.output.calls import CallReader, JsonReader, MistralReader
+from specfleet_orchestrator.output.unquoted_calls import GemmaReader, XmlReader
 
-_NAME = re.compile(rb'"name": "([^"]+)"$')
-_QUOTE, _BACKSLASH, _OPEN, _CLOSE = b'"\\{}'
+_STRING_OR_SPACES = re.compile(rb'("[^"]*"?)|(?<![ \t\n])[ \t\n]{1,%d}' % MAX_SPACES)
+_NO_TOKEN = -1
 
 
 @dataclass(frozen=True)
@@ -22,74 +23,68 @@ class ToolCallDelta:
     name: str | None = None
 
 
-@dataclass
-class _Call:
-    """One call, whose arguments are followed byte by byte to their closing brace."""
-
-    id: str
-    name: str
-    arguments: OutputText = field(default_factory=lambda: OutputText(()))
-    depth: int = 0
-    in_string: bool = False
-    is_escaped: bool = False
-    is_closed: bool = False
-
-    def add(self, byte: int) -> None:
-        if not self.depth and byte != _OPEN:
-            return  # still between the name and the arguments
-        self.arguments.add(bytes([byte]))
-        if self.is_escaped:
-            self.is_escaped = False
-        elif byte == _QUOTE:
-            self.in_string = not self.in_string
-        elif self.in_string:
-            self.is_escaped = byte == _BACKSLASH
-        else:
-            self.depth += (byte == _OPEN) - (byte == _CLOSE)
-            self.is_closed = not self.depth
+def reader_for(form: ToolFormat, origin: str, json_lines: JsonLines) -> CallReader:
+    if form.kind == "xml":
+        return XmlReader(form, origin, json_lines)
+    readers = {"gemma": GemmaReader, "mistral": MistralReader}
+    return readers.get(form.kind, JsonReader)(form, origin)
 
 
 class ToolCallParser:
-    """Splits the output into text and tool calls. Once the first call opens, nothing is text.
+    """Splits the reply into text and tool calls. Once the first call opens, nothing is text.
 
-    The calls' ids follow from `origin`, so a later owner gives the same ones.
+    A reply that starts as the JSON of a call of one of the `untagged` tools needs no opener.
     """
 
-    def __init__(self, request: Request, form: ToolFormat, heads: list[str], origin: str) -> None:
-        self._origin = hashlib.sha256(origin.encode()).digest()
-        self._opener = form.opener.encode() if isinstance(form.opener, str) else form.opener
-        self._heads = [head.encode() for head in heads]
+    def __init__(
+        self, request: Request, form: ToolFormat, reader: CallReader, untagged: Sequence[str]
+    ) -> None:
+        self._reader = reader
+        self._opener = form.opener
+        self._tags = [tag.encode() for tag in form.tags]
+        self._heads = tuple(
+            f'{{{kind}"name":"{name}","{key}":'.encode()
+            for name in untagged
+            for kind in ("", '"type":"function",')
+            for key in ("parameters", "arguments")
+        )
         self._is_json = request.constraint() is not None  # a tag in its strings is only text
-        self._held = b""  # text that may yet open a call, or what has come since the last call
+        self._held = b""  # text that may yet open a call
         self._has_text = False
-        self._is_calling = request.tool_choice != "auto"
-        self._calls: list[_Call] = []
+        self._is_calling = request.must_call and form.kind != "harmony"
         self._num_announced = 0
 
     @property
     def is_complete(self) -> bool:
-        return bool(self._calls) and self._calls[-1].is_closed
+        return bool(self._reader.calls) and not self._reader.is_in_call
+
+    def open_call(self, name: bytes) -> None:
+        """Opens a call whose name has come apart from the reply, in a message's header."""
+        self._is_calling = True
+        self._reader.begin(name)
 
     def add(self, token: int, data: bytes) -> bytes:
         """Takes a token, and returns what is now known to be text."""
         if self._is_calling:
-            self._read(data)
+            self._reader.add(token, data)
             return b""
         if token == self._opener:
             return self._open(self._held, b"")
         self._held = held = self._held + data
-        if not self._has_text:
-            if held.startswith(tuple(self._heads)):
+        if self._heads and not self._has_text:
+            compact = _STRING_OR_SPACES.sub(rb"\1", held)
+            if compact.startswith(self._heads):
                 return self._open(b"", held)
-            if any(head.startswith(held) for head in self._heads):
+            if any(head.startswith(compact) for head in self._heads):
                 return b""
         end = len(held)
-        if isinstance(tag := self._opener, bytes) and (not self._is_json or self._opens(tag)):
-            if tag in held:
-                return self._open(*held.split(tag, 1))
-            end -= next(size for size in reversed(range(len(tag))) if held.endswith(tag[:size]))
+        if not self._is_json or (not self._has_text and held.startswith(b"<")):
+            if starts := [held.index(tag) for tag in self._tags if tag in held]:
+                return self._open(held[: min(starts)], held[min(starts) :])
+            begun = (n for tag in self._tags for n in range(len(tag)) if held.endswith(tag[:n]))
+            end -= max(begun, default=0)
         if not (self._has_text or held[:end].strip()):
-            return b""  # whitespace alone, as after a reasoning block, is no text before a call
+            return b""  # whitespace alone is no text before a call
         self._has_text = True
         self._held = held[end:]
         return held[:end]
@@ -101,39 +96,26 @@ class ToolCallParser:
 
     def take(self) -> list[ToolCallDelta]:
         pieces = []
-        for index in range(max(0, self._num_announced - 1), len(self._calls)):
-            call = self._calls[index]
+        calls = self._reader.calls
+        for index in range(max(0, self._num_announced - 1), len(calls)):
+            call = calls[index]
             arguments = call.arguments.take(final=False)
             if index >= self._num_announced:
                 pieces.append(ToolCallDelta(index, arguments, call.id, call.name))
             elif arguments:
                 pieces.append(ToolCallDelta(index, arguments))
-        self._num_announced = len(self._calls)
+        self._num_announced = len(calls)
         return pieces
 
     @property
     def sent(self) -> list[ToolCallDelta]:
         return [
             ToolCallDelta(index, call.arguments.sent, call.id, call.name)
-            for index, call in enumerate(self._calls[: self._num_announced])
+            for index, call in enumerate(self._reader.calls[: self._num_announced])
         ]
-
-    def _opens(self, tag: bytes) -> bool:
-        return not self._has_text and self._held[:1] == tag[:1]
 
     def _open(self, text: bytes, rest: bytes) -> bytes:
         self._is_calling = True
         self._held = b""
-        self._read(rest)
+        self._reader.add(_NO_TOKEN, rest)
         return text if self._has_text or text.strip() else b""
-
-    def _read(self, data: bytes) -> None:
-        for byte in data:
-            if self._calls and not self._calls[-1].is_closed:
-                self._calls[-1].add(byte)
-                continue
-            self._held += bytes([byte])
-            if name := _NAME.search(self._held):
-                digest = hashlib.sha256(b"%b%d" % (self._origin, len(self._calls))).hexdigest()
-                self._calls.append(_Call(f"call_{digest[:24]}", name[1].decode()))
-                self._held = b""

@@ -1,106 +1,124 @@
 """Puts a chat through the model's template, and finds out whether and how that handles tools."""
 
 import json
-import re
-from collections import deque
+import time
+from collections.abc import Collection
 from contextlib import suppress
+from contextvars import ContextVar
+from datetime import UTC, datetime
 from itertools import groupby
 from typing import Any
 
-from specfleet_common.model.tool_formats import CLOSE_TAG, OPEN_TAG, PYTHON_TAG, ToolFormat
+from specfleet_common.errors import invalid, quote
 from specfleet_common.protocol.chat import ChatMessage, ToolCall
 from specfleet_common.protocol.request import Request
+from specfleet_orchestrator.prompt.control_tokens import ControlTokens
+from specfleet_orchestrator.prompt.formats import find_format
+from specfleet_orchestrator.prompt.history import finish_prompt, fit_history, fit_options
 from specfleet_orchestrator.prompt.plain_tools import in_plain_messages
+from specfleet_orchestrator.prompt.turns import TurnRules
+from specfleet_orchestrator.prompt.what_next import NO_CALL, after_results
 
 Json = dict[str, Any]
 
-_PROBE = Request.model_validate(
-    {
-        "messages": [
-            {"role": "user", "content": "?"},
-            {"role": "assistant", "tool_calls": [{"id": "probe0001", "function": {"name": "f"}}]},
-            {"role": "tool", "tool_call_id": "probe0001", "content": "probe-result"},
-        ],
-        "tools": [{"function": {"name": "f", "description": "probe-tool"}}],
-    }
-)
+CLOCK = "strftime_now"  # the function by which templates print the date
+
+_sent_at: ContextVar[float] = ContextVar("sent_at")
 
 
 class ChatTemplate:
     """A model's chat template, and the format of tool calls that it writes."""
 
-    def __init__(self, tokenizer: Any, template: str | None) -> None:
+    def __init__(
+        self, tokenizer: Any, template: str | None, eos_tokens: Collection[int] = ()
+    ) -> None:
         self._tokenizer = tokenizer
         self._template = template
-        added = tokenizer.get_added_vocab()
-        tokens = sorted((token for token in added if token.strip()), key=len, reverse=True)
-        self._added_tokens = re.compile("|".join(map(re.escape, tokens)) or "(?!)")
-        # transformers would keep as text only the special tokens and those that the template names.
-        named = f"{template or tokenizer.chat_template}"
-        tokenizer.chat_control_tokens = [
-            *(tokenizer.chat_control_tokens or ()),
-            *(token for token in tokens if token in named or re.fullmatch("<.+>", token)),
-        ]
-        system = {"role": "system", "content": "probe-system"}
-        self._has_system = "probe-system" in self._try([system, {"role": "user", "content": "?"}])
-        self.tool_format = self._find_format(added)
+        self.control_tokens = ControlTokens(tokenizer, f"{template or tokenizer.chat_template}")
+        self._turns = TurnRules.probe(self._try)
+        self.tool_format = find_format(self._try, tokenizer.get_added_vocab(), eos_tokens)
 
-    def encode(self, request: Request) -> list[int]:
-        messages, tools = _messages(request), _tools(request)
-        if self.tool_format.kind == "list":
-            messages = in_plain_messages(messages, tools, has_system=self._has_system)
-            tools = []
-        elif self.tool_format.kind == "llama3":
-            messages = _one_call_a_message(messages)
-        tokens: list[int] = self._apply(
-            self._with_plain_keys(messages),
-            tools=self._with_plain_keys(tools) or None,
-            sanitize_control_tokens=True,  # `<|im_end|>` in a message stays text
-            return_dict=False,
-            **self._with_plain_keys(request.chat_template_kwargs),
+    def render(self, request: Request, sent_at: float) -> str:
+        """Gives the prompt's text, for `ControlTokens.encode`. Its date is that of `sent_at`."""
+        form = self.tool_format
+        messages = _messages(request)
+        tools, variables = fit_options(form, _tools(request), request.chat_template_kwargs)
+        if request.tool_choice == "none" and tools and messages[-1]["role"] == "user":
+            messages[-1]["content"] += f"\n\n{NO_CALL}"
+        chat = [messages, tools, after_results(request, form)]
+        self._set_date(tools if form.kind != "list" else [], sent_at)
+        self._check_seams(chat, variables)
+        mark = self.control_tokens.mark
+        messages, tools = self._fit(*mark(chat))
+        text = self._apply(
+            messages,
+            tools=tools or None,
+            continue_final_message=request.continue_final_message,
+            add_generation_prompt=not request.continue_final_message
+            and request.add_generation_prompt is not False,
+            **mark(variables),
         )
-        return tokens
+        return finish_prompt(form, self.control_tokens.unescape_marks(text), variables)
 
-    def _find_format(self, added: dict[str, int]) -> ToolFormat:
-        """Sees how the template writes a call. If we know no such form, we describe the tools."""
-        text = self._try(_messages(_PROBE), tools=_tools(_PROBE))
-        tags = [added.get(tag, tag) for tag in (OPEN_TAG, CLOSE_TAG)]
-        if "probe-tool" in text and "probe-result" in text:
-            if re.search(OPEN_TAG + r'\s*\{"name": "f", "arguments"', text):
-                return ToolFormat("hermes", *tags)
-            if '{"name": "f", "parameters": {}}' in text:
-                return ToolFormat("llama3", added.get(PYTHON_TAG, PYTHON_TAG))
-        # Our description is a message like any other, so its tags are text.
-        return ToolFormat("list")
+    def _fit(
+        self, messages: list[Json], tools: list[Json], last_words: str
+    ) -> tuple[list[Json], list[Json]]:
+        """Gives the messages and the tools as the template takes them."""
+        if self.tool_format.kind == "list":
+            has_system = self._turns.has_system
+            plain = in_plain_messages(messages, tools, has_system=has_system, last_words=last_words)
+            return self._turns.fit(plain), []
+        if last_words and (last := messages[-1])["role"] == "tool":
+            messages = [*messages[:-1], last | {"content": f"{last['content']}\n\n{last_words}"}]
+        return self._turns.fit(fit_history(self.tool_format, messages)), tools
 
-    def _try(self, messages: list[Json], **options: Any) -> str:
+    def _check_seams(self, chat: list[Any], variables: Json) -> None:
+        """Refuses text that the template would put together into a control token."""
+        seamed = self.control_tokens.with_seams(chat)
+        seamed_variables = self.control_tokens.with_seams(variables, are_variables=True)
+        if (seamed, seamed_variables) == (chat, variables):
+            return
+        messages, tools = self._fit(*seamed)
+        trial = self._try(messages, tools=tools or None, **seamed_variables)
+        if token := self.control_tokens.find_joined(trial):
+            problem = f"the chat template would join text into the control token {quote(token)}"
+            raise invalid("chat_template_kwargs" if variables else "messages", problem)
+
+    def _set_date(self, tools: list[Json], sent_at: float) -> None:
+        """Replaces the template's clock. transformers passes no function as a variable."""
+        source = self._tokenizer.get_chat_template(self._template, tools or None)
+        if CLOCK in source:
+            from transformers.utils.chat_template_utils import _compile_jinja_template
+
+            _compile_jinja_template(source).globals[CLOCK] = _format_date
+            _sent_at.set(sent_at)
+
+    def _try(self, messages: list[Json], /, **options: Any) -> str:
         try:
-            return str(self._apply(messages, tokenize=False, **options))
+            return self._apply(messages, **options)
+        except MemoryError:
+            raise
         except Exception:  # a template can raise anything, and there may be none
             return ""
 
-    def _apply(self, messages: list[Json], /, **options: Any) -> Any:
-        return self._tokenizer.apply_chat_template(
-            messages, chat_template=self._template, add_generation_prompt=True, **options
+    def _apply(self, messages: list[Json], /, **options: Any) -> str:
+        text: str = self._tokenizer.apply_chat_template(
+            messages,
+            chat_template=self._template,
+            tokenize=False,
+            **{"add_generation_prompt": True} | options,
         )
+        return text
 
-    def _with_plain_keys(self, value: Any) -> Any:
-        """Keeps keys, as schemas have, from becoming markup. transformers does so for values."""
-        from transformers.utils.chat_template_utils import mark_control_tokens
 
-        if isinstance(value, list):
-            return list(map(self._with_plain_keys, value))
-        if not isinstance(value, dict):
-            return value
-        return {
-            mark_control_tokens(key, self._added_tokens): self._with_plain_keys(item)
-            for key, item in value.items()
-        }
+def _format_date(form: str) -> str:
+    """Writes when the request was sent. In UTC, so that every orchestrator writes the same."""
+    return datetime.fromtimestamp(_sent_at.get(time.time()), UTC).strftime(form)
 
 
 def _tools(request: Request) -> list[Json]:
-    """Lists the tools that may be called. The others would cost tokens, and mislead."""
-    functions = (tool.function for tool in request.callable_tools)
+    """Lists all the tools, so that a change of `tool_choice` keeps the prompt's prefix."""
+    functions = (tool.function for tool in request.tools)
     return [
         {
             "type": "function",
@@ -115,7 +133,7 @@ def _tools(request: Request) -> list[Json]:
 
 
 def _messages(request: Request) -> list[Json]:
-    """Lists the messages, with results in their calls' order, since no format shows the ids."""
+    """Lists the messages, with results in their calls' order, since few formats show the ids."""
     messages: list[ChatMessage] = []
     for are_results, run in groupby(request.messages or (), lambda one: one.role == "tool"):
         calls = messages[-1].tool_calls if messages and are_results else ()
@@ -143,18 +161,3 @@ def _call(call: ToolCall) -> Json:
             json.dumps(parsed, ensure_ascii=False).encode()  # half a surrogate pair stays escaped
             fields["function"]["arguments"] = parsed
     return fields
-
-
-def _one_call_a_message(messages: list[Json]) -> list[Json]:
-    """Splits calls into a message each, followed by its result, as Llama 3's template needs."""
-    split: list[Json] = []
-    waiting: deque[Json] = deque()
-    for message in messages:
-        if message["role"] == "tool":
-            split += [message, waiting.popleft()] if waiting else [message]
-            continue
-        calls = message.get("tool_calls", ())
-        first, *others = [message | {"tool_calls": [call]} for call in calls] or [message]
-        split += [*waiting, first]
-        waiting = deque(others)
-    return [*split, *waiting]

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from specfleet_common.protocol.keys import Lane
 from specfleet_common.redis.retries import with_retries
-from specfleet_common.redis.streams import Streams, entry_time
+from specfleet_common.redis.streams import Entry, Streams, entry_time
 
 # Another orchestrator may be this far behind in reading.
 _GRACE_MS = 10_000
@@ -18,14 +18,14 @@ class Cancels:
         self._streams = streams
         self._on_cancel = on_cancel
         self._cursor = "0-0"
+        self._num_breaks = 0
         self._latest: dict[str, int] = {}
 
     def covers(self, request_id: str, entry_id: str) -> bool:
         return self._latest.get(request_id, -1) >= entry_time(entry_id)
 
     async def catch_up(self, *, block: bool = False) -> None:
-        key = self._streams.keys.cancel
-        for entry in await with_retries(lambda: self._streams.read(key, self._cursor, block=block)):
+        for entry in await with_retries(lambda: self._read(block)):
             self._cursor = entry.id
             request_id = entry.text().get("id", "")[: _MAX_ID_LENGTH + 1]
             self._latest[request_id] = max(self._latest.get(request_id, 0), entry_time(entry.id))
@@ -47,3 +47,11 @@ class Cancels:
                 horizon = min(horizon, entry_time(oldest))
         await streams.redis.xtrim(streams.keys.cancel, minid=horizon, approximate=False)
         self._latest = {name: time for name, time in self._latest.items() if time >= horizon}
+
+    async def _read(self, block: bool) -> list[Entry]:
+        streams = self._streams
+        if self._num_breaks != streams.primary.num_breaks:
+            # A new primary may give ids that the old one had passed.
+            self._num_breaks = streams.primary.num_breaks
+            self._cursor = "0-0"
+        return await streams.read(streams.keys.cancel, self._cursor, block=block)

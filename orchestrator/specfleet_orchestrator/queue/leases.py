@@ -4,6 +4,9 @@ The pending entry is the lease, and its delivery count holds the request's death
 that dies adds one, up to QUARANTINE_AT, and a new token clears them. In quarantine, requests take
 their risky steps one at a time, each with one more death written down first. That stays only if
 the process dies during the step, so neighbours and requests that merely wait never get further.
+
+An owner that was only cut off has not died. The next takeover finds that its lifeline has returned,
+and takes that death back.
 """
 
 import asyncio
@@ -13,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from specfleet_common.protocol.keys import GROUP, EntryKey, Lane
+from specfleet_common.redis.lifeline.scripts import run_with_rules
 from specfleet_common.redis.retries import with_retries
 from specfleet_common.redis.streams import Streams
 from specfleet_orchestrator.interrupt import Interrupt
@@ -50,13 +54,15 @@ class Leases:
         return [EntryKey(lane, entry_id.decode()) for entry_id in lost]
 
     async def take_over(self, lane: Lane, held: Iterable[str], *, expired: bool) -> list[Lease]:
-        """Takes entries that nobody serves. Without `expired`, it leaves other owners' alone."""
+        """Takes entries that nobody serves. Without `expired`, no lease counts as run out."""
         lease_ms = self._lease_ms if expired else 365 * _DAY_MS
         # An entry of our own may be on its way to us. After this long, its reply was lost.
         stray_ms = min(self._lease_ms, 1000)
-        taken = await self._run(
-            "take_over", lane, _NOBODY, lease_ms, stray_ms, QUARANTINE_AT, MAX_TAKEN, *held
-        )
+        keys = [self._streams.keys.lane(lane), self._streams.keys.deaths(EntryKey(lane, ""))]
+        names = GROUP, self._owner, _NOBODY
+        limits = lease_ms, stray_ms, QUARANTINE_AT, MAX_OWNER_DEATHS, MAX_TAKEN, _DAY_MS
+        script = lua.source("take_over")
+        taken = await run_with_rules(self._streams, script, keys, *names, *limits, *held)
         return [Lease(EntryKey(lane, name.decode()), True, deaths) for name, deaths in taken]
 
     async def hand_over(self, lane: Lane, kept: list[str]) -> None:

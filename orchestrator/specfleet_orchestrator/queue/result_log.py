@@ -1,14 +1,14 @@
 """A request's result stream, which is both its commit log and the fence around its owner."""
 
 import asyncio
-import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any
 
 from specfleet_common.errors import invalid
+from specfleet_common.protocol.checksum import checksum
 from specfleet_common.protocol.entry import Submission
 from specfleet_common.protocol.events import (
     ErrorEvent,
@@ -50,7 +50,9 @@ class ResultLog:
     ) -> None:
         self.id = submission.id or str(key)
         self.events: list[dict[str, str]] = []  # as Redis holds them
+        self.num_score_bytes = 0  # of the log-probabilities in them
         self.is_damaged = False  # someone has deleted or added events
+        self.expires_at_ms = 0  # by Redis's clock, once the last event is written
         self.on_failure: Callable[[Exception], None] = lambda _: None
         self._streams = streams
         self._owner = owner
@@ -73,6 +75,7 @@ class ResultLog:
             key = self._streams.keys.results(self.id)
             written = await with_retries(lambda: self._streams.read(key, "0", block=False))
             self.events = [entry.text() for entry in written]
+            self.num_score_bytes = sum(map(_score_bytes, self.events))
             self.is_damaged = not all(
                 entry.id == f"{n}-0" and "crc" in event
                 for n, (entry, event) in enumerate(zip(written, self.events, strict=True), 1)
@@ -81,9 +84,9 @@ class ResultLog:
             self._num_missing = length - len(written) if self.is_damaged else 0
         return Opened(*rest)
 
-    def history(self) -> list[Event | None]:
-        """Gives the events so far. One of a type that we do not know is None."""
-        return list(map(decode_event, self.events))
+    def history(self) -> Iterator[Event | None]:
+        """Decodes the events so far, one at a time. One of a type that we do not know is None."""
+        return map(decode_event, self.events)
 
     async def append(self, event: Event) -> None:
         """Writes in the background, in order. Waits only for the last event, or if Redis lags."""
@@ -107,13 +110,13 @@ class ResultLog:
         if self._failure:
             raise self._failure
         fields = encode_event(event)
+        self.num_score_bytes += _score_bytes(fields)
         self._has_ended = isinstance(event, LastEvent)
         if self._has_ended and self._submission.metadata is not None:
             fields["metadata"] = self._submission.metadata
         if not self.events:
             fields |= {"entry_id": str(self._key), "digest": self._submission.digest}
-        history = "\0".join([self._crc(len(self.events)), *fields.values()])
-        self.events.append(fields | {"crc": f"{zlib.crc32(history.encode()):08x}"})
+        self.events.append(fields | {"crc": checksum(self._crc(len(self.events)), fields)})
 
     def _crc(self, length: int) -> str:
         return self.events[length - 1].get("crc", "") if length else ""
@@ -133,14 +136,15 @@ class ResultLog:
             ttl_s = self._ttl_s if is_last else 0
             flat = [item for e in batch for item in (str(2 * len(e)), *chain(*e.items()))]
             expected = after + self._num_missing, self._crc(after)
-            length, *crc = await self._run("append", *expected, ttl_s, *flat)
+            length, *rest = await self._run("append", *expected, ttl_s, *flat)
             await self._check(length)
             length -= self._num_missing
-            if not 0 <= length <= len(self.events) or crc[0].decode() != self._crc(length):
+            if not 0 <= length <= len(self.events) or rest[0].decode() != self._crc(length):
                 raise NotOursError  # if the entry is ours again, it is taken over afresh
             # If Redis has lost the stream's tail, this goes back and the same events are
             # written again, because readers have already passed their ids.
             self._num_written = length
+            self.expires_at_ms = rest[1] if rest[1:] else 0
 
     async def _check(self, length: int) -> None:
         if length == _ID_IN_USE and self.id != str(self._key):
@@ -149,6 +153,7 @@ class ResultLog:
             self.events = []
             self._num_written = self._num_missing = 0
             self._add(ErrorEvent.of(refusal))
+            await self._run("open")
             await self._write()
         if length < 0:
             raise NotOursError
@@ -157,8 +162,12 @@ class ResultLog:
         keys, entry, submission = self._streams.keys, self._key, self._submission
         script = partial(self._streams.run_script, lua.source("fence", step))
         names = [keys.lane(entry.lane), keys.results(self.id), keys.claims, keys.deaths(entry)]
-        names += [keys.requests, keys.batch]
+        names += [keys.requests, keys.batch, keys.attachment(self.id)]
         if submission.reply_to:
             names.append(keys.replies(submission.reply_to))
         who = GROUP, self._owner, entry.id, str(entry), self.id, submission.digest
         return await with_retries(lambda: script(names, *who, *arguments))
+
+
+def _score_bytes(fields: Mapping[str, str]) -> int:
+    return len(fields.get("logprobs", "")) + len(fields.get("prompt_logprobs", ""))

@@ -1,7 +1,5 @@
 """Finds the next round's tree in what the drafter grew while the target verified."""
 
-import math
-
 from specfleet_common.drafting.limits import TreeLimits
 from specfleet_common.drafting.tree import ROOT, TokenTree
 
@@ -19,7 +17,7 @@ def reroot(
     tree, _ = ahead.under(path[-1])
     reach = {ROOT: 1.0}
     for node, parent in enumerate(tree.parents):
-        reach[node] = reach[parent] * math.exp(min(0.0, tree.logprobs[node]))
+        reach[node] = reach[parent] * tree.chance(node)
     best = limits.worth_a_row({node: reach[node] for node in range(len(tree))})
     open_reach = sum(reach[node] for node in {ROOT, *best} - set(tree.parents))
     if not best or (len(best) < limits.max_nodes and _YIELD * open_reach > wait_price):

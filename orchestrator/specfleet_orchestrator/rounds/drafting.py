@@ -1,57 +1,53 @@
-"""The draft step of a round."""
+"""The drafter's part in a round."""
 
-from dataclasses import dataclass, field
 from functools import partial
+from typing import Literal
 
-from specfleet_common.drafting.growth import TreeBuilder
 from specfleet_common.drafting.limits import TreeLimits
-from specfleet_common.drafting.lookup import Lookup
 from specfleet_common.drafting.tree import TokenTree
 from specfleet_common.protocol.messages import Drafted, DraftJob, Failed
 from specfleet_common.sampling import Draws
 from specfleet_orchestrator.rounds.ahead import reroot
+from specfleet_orchestrator.rounds.budget import Guesser
+from specfleet_orchestrator.rounds.first_guesses import FirstGuesses
 from specfleet_orchestrator.rounds.fleet import FleetView
+from specfleet_orchestrator.rounds.merging import Draft, usable
 from specfleet_orchestrator.rounds.policy import Policy
-from specfleet_orchestrator.routing.load import Average
 from specfleet_orchestrator.routing.quarantine import MAX_WORKER_DEATHS, Quarantine
 from specfleet_orchestrator.routing.route import Route, Run
 from specfleet_orchestrator.routing.worker import RemoteWorker
 
 # A draft's deadline allows this many times the expected time of its prefill.
 _LATE_PREFILLS = 3
-_NO_TOKEN = -1
 
-
-@dataclass(frozen=True)
-class Draft:
-    """A tree to verify, with the drafter's draws if the rule is `rejection`."""
-
-    tree: TokenTree = field(default_factory=TokenTree)
-    draws: list[Draws] = field(default_factory=list)
+# A drafter's part in a round, as a `Profile` counts it.
+Outcome = Literal["drafter", "late", "unpaid", "unaided"]
 
 
 class DraftStep:
-    """The first step of a request's rounds: gets a tree from a drafter, or by lookup alone.
+    """The first step of a request's rounds: gets a tree from a drafter.
 
     Whatever goes wrong here costs a round the drafter's guesses, and no more.
     """
 
     def __init__(self, fleet: FleetView, run: Run, policy: Policy) -> None:
+        self.guesses = FirstGuesses(run.state)
+        self.outcome: Outcome = "unaided"  # of the latest round
         self._fleet = fleet
         self._run = run
         self._state = run.state
         self._policy = policy
         self._quarantine = Quarantine(fleet.exchange.streams, run.entry)
         self._route: Route | None = None
-        self._is_late = self._is_quarantined = self._has_failed = False
+        self._is_late = self._is_quarantined = False
+        self._num_failures = 0  # in a row
+        self._rounds_to_skip = 0
         self._unfinished_prefill_s = 0.0  # for the tokens that the drafter has been sent
-        self._hit_rate: Average | None = None  # of the drafter's first guess, on this request
-        self._first_guess: int | None = None  # this round's
-        self._lookup = Lookup()
-        self._builder: TreeBuilder | None = None  # this round's, if it was by lookup
 
-    async def choose_drafter(self, target: RemoteWorker) -> RemoteWorker | None:
-        """Gives the drafter for this round, if there is one that pays."""
+    async def choose_drafter(
+        self, target: RemoteWorker, rival: Guesser | None
+    ) -> RemoteWorker | None:
+        """Gives the drafter for this round, if there is one that pays beside `rival`, a head."""
         state, route = self._state, self._route
         if route and not (
             route.worker.alive and len(state.tokens) < route.worker.member.max_context
@@ -63,11 +59,22 @@ class DraftStep:
             drafter = None if self._is_late else route.worker
         elif self._quarantine.deaths < MAX_WORKER_DEATHS:
             drafter = self._policy.choose(self._fleet.router.able("draft", len(state.tokens) + 1))
-        if drafter is None or drafter.is_resting or self._has_failed:
+        if drafter is None or drafter.is_resting:
+            is_resting = any(one.alive and one.is_resting for one in self._fleet.late_drafters)
+            self.outcome = "late" if is_resting else "unaided"
             return None
-        hit_rate = (self._hit_rate or drafter.hit_rates[state.setup.kind]).value
-        pays = self._policy.drafter_pays(drafter, target, hit_rate, self._prefill_s(drafter))
+        if self._rounds_to_skip:
+            self.outcome = "late"
+            self._rounds_to_skip -= 1
+            return None
+        hit_rate, prefill_s = self.guesses.hit_rate(drafter), self._prefill_s(drafter)
+        pays = self._policy.drafter_pays(drafter, target, hit_rate, prefill_s, rival)
+        self.outcome = "unpaid"  # until it is asked, which takes room for a tree too
         return drafter if pays else None
+
+    def as_rival(self, drafter: RemoteWorker, target: RemoteWorker) -> Guesser:
+        """Describes the drafter, for the choice of whether to ask a head too."""
+        return Guesser(self._policy.draft_load(drafter, target), self.guesses.hit_rate(drafter))
 
     async def ask(
         self,
@@ -95,6 +102,7 @@ class DraftStep:
             deadline_s = policy.deadline_s(drafter, target)
         options = {"limits": limits, "ahead": ahead, "quarantined": self._is_quarantined}
         route.ask(partial(DraftJob, round=number, traceparent=traceparent, **options))
+        self.outcome = "drafter"
         if ready is not None:
             return self._usable(ready, [], limits)
         prefill_s = _LATE_PREFILLS * self._unfinished_prefill_s * drafter.load
@@ -103,39 +111,20 @@ class DraftStep:
         if route.job and route.unanswered:
             self._is_late = True
             drafter.rest(deadline_s, late=route.job)
-        self._has_failed = isinstance(reply, Failed)
+            self._fleet.late_drafters.add(drafter)
+        if isinstance(reply, Failed):  # one costs only its round; more in a row cost more each
+            # Unless a mask was slow, it has lost its KV, and may not have taken the job's tokens.
+            if reply.code != "timeout":
+                route.num_sent = 0
+            self._rounds_to_skip = 2**self._num_failures - 1
+            self._num_failures += 1
         if not isinstance(reply, Drafted):
+            self.outcome = "late"
             return None
         self._is_quarantined = False
-        if reply.first_guess is None:
-            self._first_guess = _NO_TOKEN
-            return None
-        self._first_guess = reply.first_guess
-        return self._usable(reply.tree, reply.draws, limits)
-
-    @property
-    def num_unindexed(self) -> int:
-        return len(self._state.tokens) - self._lookup.num_tokens
-
-    def look_up(self, limits: TreeLimits) -> Draft:
-        state = self._state
-        if not state.setup.lookup:
-            return Draft()
-        self._lookup.follow(state.tokens)
-        calibration = self._fleet.calibrations[state.setup.kind]
-        self._builder = TreeBuilder(limits, state.setup, calibration, state.grammar, self._lookup)
-        self._builder.extend_by_lookup()
-        return Draft(self._builder.tree())
-
-    def learn(self, committed: list[int]) -> None:
-        if self._builder:
-            self._builder.learn(committed)
-        if self._first_guess is not None and self._route and committed:
-            shared = self._route.worker.hit_rates[self._state.setup.kind]
-            self._hit_rate = self._hit_rate or Average(shared.value, weight=4, decay=0.95)
-            for average in (shared, self._hit_rate):
-                average.add(self._first_guess == committed[0])
-        self._builder = self._first_guess = None
+        self._num_failures = 0
+        self.guesses.expect(drafter, reply.first_guess)
+        return None if reply.first_guess is None else self._usable(reply.tree, reply.draws, limits)
 
     def close(self) -> None:
         if self._route:
@@ -144,7 +133,8 @@ class DraftStep:
 
     async def _leave(self, route: Route) -> None:
         self.close()
-        self._is_late = self._has_failed = False
+        self._is_late = False
+        self._num_failures = self._rounds_to_skip = 0
         if route.unanswered and not route.worker.alive:
             await self._quarantine.record_death(route, 0)
             self._is_quarantined = self._quarantine.deaths > 0
@@ -158,10 +148,12 @@ class DraftStep:
 
     def _usable(self, tree: TokenTree, draws: list[Draws], limits: TreeLimits) -> Draft:
         vocab_size = self._state.sampling.vocab_size
-        usable = (
+        tree = usable(tree, "model", limits.max_nodes, self._state)
+        # Those of a node that has no row must not come into use if another source gives it one.
+        draws = [
             node
-            for node in range(min(len(tree), limits.max_nodes))
-            if tree.tokens[node] < vocab_size and tree.depth(node) <= limits.max_depth
-        )
-        draws = [node for node in draws if max(node.tokens, default=0) < vocab_size]
-        return Draft(tree.subtree(usable), draws)
+            for node in draws
+            if max(node.tokens, default=0) < vocab_size
+            and len(tree.follow(node.path)) == len(node.path)
+        ]
+        return Draft(tree, draws)

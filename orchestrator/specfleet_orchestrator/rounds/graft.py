@@ -1,6 +1,5 @@
 """Fits a draft tree to the grammar: drops what it refuses, and grafts what it forces."""
 
-import math
 from collections import Counter
 from collections.abc import Sequence
 from typing import Literal
@@ -28,6 +27,7 @@ def graft(
     tree, skips = TokenTree(), Counter[Skip]()
     states, reach, moved = {ROOT: root}, {ROOT: 1.0}, {ROOT: ROOT}
     eos_tokens = root.spec.eos_tokens
+    root.fetch(draft.states(root))
 
     for node, token in enumerate(draft.tokens):
         parent = moved.get(draft.parents[node])
@@ -46,11 +46,10 @@ def graft(
             skips["respelling"] += 1  # only a bonus can be respelt, so let it come as one
             continue
         forced = mode != "off" and state.forced is not None
-        moved[node] = kept = tree.add(
-            parent, token, 0.0 if forced else draft.logprobs[node], forced
-        )
+        logprob = 0.0 if forced else draft.logprobs[node]
+        moved[node] = kept = tree.add(parent, token, logprob, forced, draft.sources[node])
         states[kept] = state.after(token)
-        reach[kept] = reach[parent] * math.exp(min(0.0, tree.logprobs[kept]))
+        reach[kept] = reach[parent] * tree.chance(kept)
 
     leaves = set(range(len(tree))) - set(tree.parents) if mode != "off" else set()
     for leaf in sorted(leaves, key=lambda leaf: (-reach[leaf], leaf)):

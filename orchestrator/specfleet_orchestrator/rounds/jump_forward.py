@@ -12,7 +12,10 @@ _RECENT_TOKENS = 8
 
 
 class JumpForward:
-    """The grammar's part in one request's rounds."""
+    """The grammar's part in one request's rounds.
+
+    Each method asks for all its masks before it changes anything, so it can be tried again.
+    """
 
     def __init__(self, state: RequestState, planner: JumpPlanner) -> None:
         self._state = state
@@ -23,8 +26,7 @@ class JumpForward:
         """Commits what the grammar forces now. Those tokens get their KV with the next pass."""
         state = self._state
         if problem := self._grammar.error:
-            field = state.request.constraint_field
-            raise RequestError("invalid_request", f"the grammar cannot go on: {problem}", field)
+            raise RequestError(problem.code, problem.detail, state.request.constraint_field)
         if self._mode == "off":
             return False
         plan = self._planner.plan(self._grammar, self._recent, state.num_remaining)

@@ -1,22 +1,16 @@
 """Turns the text that a grammar forces into tokens, with no forward pass."""
 
 import codecs
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
-
-from llguidance import LLTokenizer
 
 from specfleet_common.grammar.state import GrammarState
 
 Skip = Literal["partial_character", "length", "no_room", "unlikely", "respelling"]
 
-# The mask within a very long forced text is slow, and a jump cannot be cancelled.
-_MAX_PLAN_S = 0.05
-# What respelling reads of the tokens before, and of the forced text after.
+# What respelling reads of the tokens before.
 _WINDOW_TOKENS = 4
-_MAX_RESPELL_BYTES = 256
 
 
 @dataclass(frozen=True)
@@ -31,21 +25,19 @@ class Jump:
 class JumpPlanner:
     """Finds forced tokens. Grammar states never change, so planning commits nothing."""
 
-    tokenizer: LLTokenizer
     detokenize: Callable[[int], bytes]
     max_jump_tokens: int
 
     def plan(self, state: GrammarState, before: Sequence[int], room: int) -> Jump:
         """Gives the tokens that masked decoding would after `before`, while it has no choice."""
         tokens: list[int] = []
-        deadline = time.monotonic() + _MAX_PLAN_S
         while (token := state.forced) is not None:
             if len(tokens) == min(room, self.max_jump_tokens):
                 if not tokens:
                     return Jump([], "length")
                 break
             tokens.append(token)
-            if token in state.spec.eos_tokens or time.monotonic() > deadline:
+            if token in state.spec.eos_tokens:
                 break
             state = state.after(token)
         whole = self._whole_characters(before, tokens)
@@ -59,14 +51,12 @@ class JumpPlanner:
         They hold more text than it did. `state` is the one before `token`.
         """
         text = self.detokenize(token)
-        if not text or state.forced is not None or self.tokenizer.is_special_token(token):
+        if not text or state.forced is not None:
             return []
-        if not (forced := state.after(token).forced_bytes()[:_MAX_RESPELL_BYTES]):
-            return []
-        tokens, _ = self.tokenizer.tokenize_partial(text + forced, list(before[-_WINDOW_TOKENS:]))
+        tokens = state.respelling(token, before[-_WINDOW_TOKENS:])
         tokens = self._whole_characters(before, tokens[: min(room, self.max_jump_tokens)])
         spelt = b"".join(map(self.detokenize, tokens))
-        if len(spelt) <= len(text) or tokens[0] == token or not (text + forced).startswith(spelt):
+        if len(spelt) <= len(text) or tokens[0] == token:
             return []
         fits = max(tokens) < state.spec.vocab_size and state.after_all(tokens).mask
         return tokens if fits else []

@@ -2,15 +2,19 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import replace
+from functools import partial
 from typing import Any, ClassVar
 
 from specfleet_common.drafting.limits import CHEAP, TreeLimits
-from specfleet_common.settings import OrchestratorSettings
-from specfleet_orchestrator.rounds.budget import Budget
+from specfleet_common.settings import MAX_TREE_NODES, OrchestratorSettings
+from specfleet_orchestrator.rounds.budget import Budget, Guesser
 from specfleet_orchestrator.rounds.fleet import FleetView
+from specfleet_orchestrator.routing.load import Load
 from specfleet_orchestrator.routing.worker import RemoteWorker
 from specfleet_orchestrator.state import RequestState
 
+# Unless `max_tree_nodes` is set, a tree has at most this many nodes besides those of a long match.
+_USUAL_NODES = 23
 # A new request is taken to stay for this many passes, in weighing load against a cached prefix.
 _EXPECTED_PASSES = 32
 # In weighing a drafter's prefill, the answer is taken to go on this long, or as long again.
@@ -31,7 +35,9 @@ class Policy(ABC):
     prefills_drafter_early: ClassVar[bool] = False
 
     def __init__(self, state: RequestState, settings: OrchestratorSettings) -> None:
-        self.max_nodes = settings.max_tree_nodes * (state.request.speculation == "auto")
+        bound = settings.max_tree_nodes if state.request.speculation == "auto" else 0
+        self.max_nodes = _USUAL_NODES if bound is None else bound
+        self.max_long_nodes = MAX_TREE_NODES if bound is None else bound
         self.budget = Budget(self.max_nodes)
         self._state = state
         self._settings = settings
@@ -42,6 +48,14 @@ class Policy(ABC):
     ) -> TreeLimits:
         """Prices this round's tree. `num_pending` tokens before the root have no KV yet."""
 
+    @abstractmethod
+    def long_limits(self, target: RemoteWorker, num_pending: int) -> TreeLimits:
+        """As `limits`, with further rows for a long match."""
+
+    @abstractmethod
+    def head_limits(self, target: RemoteWorker) -> TreeLimits:
+        """Prices the next round's tree, which a head grows under this round's bonus."""
+
     def choose(self, workers: list[RemoteWorker]) -> RemoteWorker | None:
         return min(workers, key=self._rank) if len(workers) > 1 else next(iter(workers), None)
 
@@ -50,10 +64,27 @@ class Policy(ABC):
         return False
 
     def drafter_pays(
-        self, drafter: RemoteWorker, target: RemoteWorker, hit_rate: float, prefill_s: float
+        self,
+        drafter: RemoteWorker,
+        target: RemoteWorker,
+        hit_rate: float,
+        prefill_s: float,
+        rival: Guesser | None,
     ) -> bool:
-        """Whether to ask a drafter, which needs `prefill_s` for the tokens that it has not seen."""
+        """Whether to ask a drafter, which needs `prefill_s` for the tokens that it has not seen.
+
+        `rival` is the target's head, if that is in use.
+        """
         return True
+
+    def head_pays(self, head: Guesser, target: RemoteWorker, rival: Guesser | None) -> bool:
+        """Whether to ask a target's head. `rival` is the drafter, if one is in use."""
+        return True
+
+    def draft_load(self, drafter: RemoteWorker, target: RemoteWorker) -> Load:
+        """Gives what a drafter costs. Trees that are drafted ahead travel during the pass."""
+        load = drafter.as_load(max(1, target.load))
+        return replace(load, hop_s=0.0) if self.drafts_ahead(drafter, target) else load
 
     def deadline_s(self, drafter: RemoteWorker, target: RemoteWorker) -> float:
         """Says how long to wait for a tree, prefill aside."""
@@ -83,10 +114,17 @@ class MeasuredPolicy(Policy):
         limits = self.budget.limits(
             target.as_load(), draft_load, num_pending, self._state.max_depth
         )
-        if self._state.stats.target_passes:
-            return limits
-        # The first token waits for no row that is not nearly free.
-        return replace(limits, prices=tuple(price for price in limits.prices if price <= CHEAP))
+        return self._sparing_first_token(limits)
+
+    def long_limits(self, target: RemoteWorker, num_pending: int) -> TreeLimits:
+        limits = self.budget.long_limits(
+            target.as_load(), num_pending, self._state.max_depth, self.max_long_nodes
+        )
+        return self._sparing_first_token(limits)
+
+    def head_limits(self, target: RemoteWorker) -> TreeLimits:
+        max_depth = max(0, self._state.max_depth - 1)
+        return self.budget.limits(target.as_load(), target.head_load(), 0, max_depth)
 
     def should_leave(self, target: RemoteWorker, others: list[RemoteWorker]) -> bool:
         pass_s = target.member.costs(1)
@@ -95,30 +133,53 @@ class MeasuredPolicy(Policy):
         return self._rank(other) < self._expected_passes * target.load * pass_s
 
     def drafter_pays(
-        self, drafter: RemoteWorker, target: RemoteWorker, hit_rate: float, prefill_s: float
+        self,
+        drafter: RemoteWorker,
+        target: RemoteWorker,
+        hit_rate: float,
+        prefill_s: float,
+        rival: Guesser | None,
     ) -> bool:
         state = self._state
-        target_load = target.as_load()
         # Its prefill would run beside the target's passes, and slow those of other requests.
         if not state.stats.target_passes and target.load > 1 and drafter.competes_with(target):
             return False
-        draft_load = drafter.as_load(target_load.num_requests)
-        without_hop = replace(draft_load, hop_s=0.0)
-        if self.drafts_ahead(drafter, target):
-            draft_load = without_hop  # its trees travel while the target verifies
-        saved_s = self.budget.drafter_saves_s(target_load, draft_load, hit_rate)
+        draft_load = self.draft_load(drafter, target)
+        saved_s = self._adds_s(Guesser(draft_load, hit_rate), target, rival)
         num_expected = min(state.num_remaining, max(_EXPECTED_TOKENS, state.num_output_tokens))
         if saved_s * num_expected > prefill_s:
             return True
         # One that has been guessing badly, or slow to reach, is tried again now and then.
-        at_best_s = self.budget.drafter_saves_s(target_load, without_hop, 1.0)
+        at_best_s = self._adds_s(Guesser(replace(draft_load, hop_s=0.0), 1.0), target, rival)
         could_pay = at_best_s * state.num_remaining > prefill_s
         return could_pay and drafter.take_trial(prefill_s + draft_load.plain_s)
+
+    def head_pays(self, head: Guesser, target: RemoteWorker, rival: Guesser | None) -> bool:
+        if self._adds_s(head, target, rival) > 0:
+            return True
+        could_pay = self._adds_s(replace(head, hit_rate=1.0), target, rival) > 0
+        return could_pay and target.take_trial(head.load.plain_s)
 
     def deadline_s(self, drafter: RemoteWorker, target: RemoteWorker) -> float:
         steps_s = _LATE_STEPS * drafter.as_load().pass_s() + drafter.hop_s
         late_s = max(_MIN_DEADLINE_S, _LATE_ROUNDS * target.as_load().plain_s + steps_s)
         return min(self._settings.draft_timeout_s, late_s)
+
+    def _adds_s(self, guesser: Guesser, target: RemoteWorker, rival: Guesser | None) -> float:
+        """Estimates the time that it saves a token, beside `rival` or in its place."""
+        saves_s = partial(self.budget.saves_s, target.as_load())
+        alone_s = saves_s([guesser], guesser.hit_rate)
+        if rival is None:
+            return alone_s
+        joint = target.joint_hit_rates[self._state.setup.kind].value
+        both_s = saves_s([guesser, rival], max(joint, guesser.hit_rate, rival.hit_rate))
+        return max(alone_s, both_s) - saves_s([rival], rival.hit_rate)
+
+    def _sparing_first_token(self, limits: TreeLimits) -> TreeLimits:
+        """The first token waits for no row that is not nearly free."""
+        if self._state.stats.target_passes:
+            return limits
+        return replace(limits, prices=tuple(price for price in limits.prices if price <= CHEAP))
 
     @property
     def _expected_passes(self) -> int:
@@ -141,11 +202,21 @@ class FixedPolicy(Policy):
     def limits(
         self, target: RemoteWorker, drafter: RemoteWorker | None, num_pending: int
     ) -> TreeLimits:
+        return self._share(target, self._state.max_depth)
+
+    def long_limits(self, target: RemoteWorker, num_pending: int) -> TreeLimits:
+        return self._share(target, self._state.max_depth, is_long=True)
+
+    def head_limits(self, target: RemoteWorker) -> TreeLimits:
+        return self._share(target, max(0, self._state.max_depth - 1))
+
+    def _share(self, target: RemoteWorker, max_depth: int, *, is_long: bool = False) -> TreeLimits:
         """Shares the stated rows among the target's requests."""
         rows = target.member.tree_rows or self._rows
-        max_depth = self._state.max_depth
         cheap = rows // target.load - 1  # the root takes one
         most = min(self.max_nodes, _STRETCH * rows // target.load - 1)
+        if is_long:
+            most = max(most, min(self.max_long_nodes, MAX_TREE_NODES // target.load))
         return TreeLimits.fixed(cheap, most if cheap > 0 and max_depth else 0, max_depth)
 
     def _rank(self, worker: RemoteWorker) -> tuple[int, int]:

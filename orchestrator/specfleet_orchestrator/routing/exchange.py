@@ -1,13 +1,25 @@
 """Carries jobs to workers, and their replies back to the rounds that wait for them."""
 
 import asyncio
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass
 
 from specfleet_common.drafting.tree import TokenTree
-from specfleet_common.protocol.messages import Ahead, Header, Job, Release, Reply, Started
+from specfleet_common.protocol.messages import (
+    Ahead,
+    Header,
+    Job,
+    Release,
+    Reply,
+    ScoreJob,
+    Started,
+    VerifyJob,
+)
 from specfleet_common.redis import inbox
 from specfleet_common.redis.streams import Streams
+
+# So many releases are kept, to be sent again if Redis may have lost them.
+_MAX_RELEASES = 1024
 
 
 @dataclass
@@ -15,6 +27,7 @@ class PendingJob:
     """A job that was sent, and what has been heard of it."""
 
     round: int
+    sent: Job | None = None
     reply: Reply | None = None
     has_started: bool = False
     ahead: TokenTree | None = None
@@ -44,19 +57,21 @@ class Exchange:
         self._outbox: defaultdict[str, list[Header]] = defaultdict(list)
         self._posted = asyncio.Event()
         self._awaited: dict[tuple[str, str], PendingJob] = {}
+        self._released: deque[tuple[str, str]] = deque(maxlen=_MAX_RELEASES)
 
     def ask(self, worker: str, job: Job) -> PendingJob:
         """Posts a job. Replies to this request's earlier jobs on that worker are now dropped."""
         pending = self._awaited.get((worker, job.request))
         if not (pending and pending.round == job.round):
             pending = self._awaited[worker, job.request] = PendingJob(job.round)
+        pending.sent = job
         self._post(worker, job)
         return pending
 
     def release(self, worker: str, request: str, traceparent: str) -> None:
         self._awaited.pop((worker, request), None)
-        message = Release(request=request, owner=self.owner, round=0, traceparent=traceparent)
-        self._post(worker, message)
+        self._released.append((worker, request))
+        self._post_release(worker, request, traceparent)
 
     async def send_forever(self) -> None:
         while True:
@@ -72,10 +87,26 @@ class Exchange:
 
     async def receive_forever(self) -> None:
         mail = inbox.Inbox(self.streams, self.owner)
+        num_breaks = self.streams.primary.num_breaks
         while True:
             for message in await mail.receive():
                 if isinstance(message, Reply) and message.owner == self.owner:
                     self._deliver(message)
+            if num_breaks != self.streams.primary.num_breaks:
+                num_breaks = self.streams.primary.num_breaks
+                self._repeat()
+
+    def _repeat(self) -> None:
+        """Posts again what Redis, which is back after a break, may have lost or lost the reply to.
+
+        A round does not wait long for a drafter, so its jobs are left.
+        """
+        for worker, request in self._released:
+            if (worker, request) not in self._awaited:  # or it has gone back to that worker
+                self._post_release(worker, request, "")
+        for (worker, _), pending in self._awaited.items():
+            if isinstance(pending.sent, VerifyJob | ScoreJob) and pending.reply is None:
+                self._post(worker, pending.sent)
 
     def _deliver(self, reply: Reply) -> None:
         pending = self._awaited.get((reply.worker, reply.request))
@@ -88,6 +119,10 @@ class Exchange:
         elif pending.reply is None:
             pending.reply = reply
             pending.wake()
+
+    def _post_release(self, worker: str, request: str, traceparent: str) -> None:
+        message = Release(request=request, owner=self.owner, round=0, traceparent=traceparent)
+        self._post(worker, message)
 
     def _post(self, worker: str, message: Header) -> None:
         self._outbox[worker].append(message)

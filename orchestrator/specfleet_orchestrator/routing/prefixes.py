@@ -1,24 +1,24 @@
-"""Remembers which prompts a worker has been sent, as a guess at what its prefix cache holds."""
+"""Remembers which texts a worker has been sent, as a guess at what its prefix cache holds."""
 
 from collections import OrderedDict
 from collections.abc import Iterator
 
 _BLOCK = 32
-_MAX_BLOCKS = 4096
+_MAX_BLOCKS = 2**15  # a million tokens, in about 4 MB
 
 
 class Prefixes:
-    """The hashed blocks of the prompts that one worker was last sent."""
+    """The hashed blocks of the prompts and answers that one worker was last sent."""
 
     def __init__(self, num_tokens: int) -> None:
-        self._capacity = min(num_tokens // _BLOCK, _MAX_BLOCKS)
+        self.num_tokens = num_tokens  # that the worker keeps
         self._blocks: OrderedDict[int, None] = OrderedDict()  # least recently used first
 
     def add(self, tokens: list[int], salt: str) -> None:
         for block in reversed(list(_chain(tokens, salt))):  # so that its end is forgotten first
             self._blocks[block] = None
             self._blocks.move_to_end(block)
-        while len(self._blocks) > self._capacity:
+        while len(self._blocks) > min(self.num_tokens // _BLOCK, _MAX_BLOCKS):
             self._blocks.popitem(last=False)
 
     def num_missing(self, tokens: list[int], salt: str) -> int:

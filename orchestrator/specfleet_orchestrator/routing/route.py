@@ -2,17 +2,19 @@
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import count
 from typing import Any
 
+from specfleet_common.drafting.sources import Hinter
 from specfleet_common.protocol.keys import EntryKey, Lane
 from specfleet_common.protocol.messages import Job, Miss, Reply
+from specfleet_common.protocol.share import Share
 from specfleet_orchestrator.routing.exchange import Exchange, PendingJob
 from specfleet_orchestrator.routing.worker import RemoteWorker
 from specfleet_orchestrator.state import RequestState
 
-_LIVENESS_CHECK_S = 0.25
+_LIVENESS_CHECK_S = 0.1
 _run_numbers = count(1)
 
 
@@ -22,8 +24,9 @@ class Run:
 
     entry: EntryKey
     state: RequestState
-    weights: str  # of the fingerprint that it began under
+    fingerprint: str  # that the request began under
     traceparent: str
+    hinters: list[Hinter] = field(default_factory=list)  # besides lookup and the prediction
 
     def __post_init__(self) -> None:
         # We may have served this entry before Redis lost its tail, and the replies of that time
@@ -58,6 +61,7 @@ class Route:
             "base": base,
             "tokens": state.tokens[base:],
             "setup": None if base else state.setup,
+            "share": None if base else Share.of(state.request, str(self._run.entry)),
             "bulk": self._run.entry.lane is Lane.BULK,
         }
         self.job = self._exchange.ask(self.worker.member.name, make_job(**context))
@@ -83,6 +87,8 @@ class Route:
         return reply
 
     def close(self) -> None:
+        state = self._run.state
+        self.worker.prefixes.add(state.tokens[: self.num_sent], state.setup.cache_salt)
         self.worker.requests.discard(self._run.name)
         self.worker.lockstep.leave(self._run.name)
         self._exchange.release(self.worker.member.name, self._run.name, self._run.traceparent)

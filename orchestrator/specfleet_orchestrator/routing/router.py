@@ -1,11 +1,12 @@
 """The workers that are alive, and which of them could serve a request."""
 
 import asyncio
+from collections.abc import Container
 
 import structlog
 
 from specfleet_common.model.card import ModelIdentity
-from specfleet_common.protocol.member import Member, RoleName
+from specfleet_common.protocol.member import Fingerprint, Member, RoleName
 from specfleet_orchestrator.routing.worker import RemoteWorker
 
 log = structlog.get_logger()
@@ -17,10 +18,12 @@ class Router:
     def __init__(self, model: ModelIdentity) -> None:
         self._model = model
         self._workers: dict[str, RemoteWorker] = {}
+        self.lost_targets: list[Member] = []  # which may have been only cut off
         self._unfit: set[str] = set()
         self._updated = asyncio.Event()
 
-    def update(self, members: list[Member]) -> None:
+    def update(self, members: list[Member], lost: Container[str] = ()) -> None:
+        """Takes the fleet's records. Members that have `lost` their lifelines get no jobs."""
         workers = [member for member in members if member.role != "orchestrator"]
         is_sole_orchestrator = len(members) - len(workers) <= 1
         fit = {member.name: member for member in workers if member.serves(self._model)}
@@ -33,6 +36,8 @@ class Router:
                     served_model=self._model.name,
                 )
         self._unfit = {member.name for member in workers} - fit.keys()
+        self.lost_targets = [m for m in fit.values() if m.name in lost and m.role == "target"]
+        fit = {name: member for name, member in fit.items() if name not in lost}
         for name in self._workers.keys() - fit.keys():
             self._workers.pop(name).alive = False
             log.info("worker left", worker=name)
@@ -48,6 +53,7 @@ class Router:
                     )
             worker = self._workers[name]
             worker.member = member
+            worker.prefixes.num_tokens = member.prefix_tokens
             worker.others = (
                 0 if is_sole_orchestrator else max(0, member.load - len(worker.requests))
             )
@@ -56,16 +62,19 @@ class Router:
 
     def longest_target(self) -> Member | None:
         targets = (w.member for w in self._workers.values() if w.member.role == "target")
-        return max(targets, key=lambda member: member.max_context, default=None)
+        return max([*targets, *self.lost_targets], key=lambda m: m.max_context, default=None)
 
-    def able(self, role: RoleName, context: int, weights: str | None = None) -> list[RemoteWorker]:
-        """Gives the workers of a role that hold `context` tokens, and have these weights."""
+    def able(
+        self, role: RoleName, context: int, fingerprint: str | None = None
+    ) -> list[RemoteWorker]:
+        """Gives the workers of a role that hold `context` tokens, and fit this fingerprint."""
+        began = None if fingerprint is None else Fingerprint.parse(fingerprint)
         return [
             worker
             for worker in self._workers.values()
             if worker.member.role == role
             and worker.member.max_context >= context
-            and weights in (None, worker.member.fingerprint)
+            and (began is None or worker.member.whole_fingerprint.can_follow(began))
             and not worker.is_resting
         ]
 

@@ -15,6 +15,11 @@ _TRIAL_SHARE, _LATE_SHARE = 0.01, 0.04
 _MAX_REST_S = 10.0
 
 
+def _good_hit_rate() -> Average:
+    """A source is thought well of until it has shown otherwise."""
+    return Average(0.9, weight=2, decay=0.95)
+
+
 class RemoteWorker:
     """A worker's latest record, and what we have learned of its load, distance and guesses."""
 
@@ -26,10 +31,9 @@ class RemoteWorker:
         self.lockstep = Lockstep()
         self.prefixes = Prefixes(member.prefix_tokens)
         self.hop_s = 0.001
-        # A drafter's, by kind of request. It is thought well of until it has shown otherwise.
-        self.hit_rates: defaultdict[tuple[bool, ...], Average] = defaultdict(
-            lambda: Average(0.9, weight=2, decay=0.95)
-        )
+        # By kind of request: a drafter's or a head's, and a head's together with a drafter.
+        self.hit_rates = defaultdict[tuple[bool, ...], Average](_good_hit_rate)
+        self.joint_hit_rates = defaultdict[tuple[bool, ...], Average](_good_hit_rate)
         self._late: PendingJob | None = None
         self._rests_until = self._next_trial_at = self._hop_at = 0.0
 
@@ -43,6 +47,10 @@ class RemoteWorker:
 
     def as_load(self, at_least: int = 1) -> Load:
         return Load(self.member.costs, max(at_least, self.load), self.hop_s)
+
+    def head_load(self) -> Load:
+        """Gives the load of a target's head, whose trees need no trip of their own."""
+        return Load(self.member.head_costs, max(1, self.load), 0.0)
 
     def num_uncached(self, state: RequestState) -> int:
         """Estimates how many of a request's tokens are not in this worker's prefix cache."""

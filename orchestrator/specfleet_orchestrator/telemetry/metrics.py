@@ -1,9 +1,11 @@
 """An orchestrator's Prometheus metrics."""
 
 from itertools import chain
+from typing import get_args
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
+from specfleet_common.drafting.sources import Source
 from specfleet_common.drafting.tree import ROOT, TokenTree
 from specfleet_common.telemetry.monitoring import SECONDS
 
@@ -45,6 +47,8 @@ class Metrics:
         self.computed = prompt.labels("computed")
         tokens = counter("tokens", "Output tokens.", "source")
         self.tokens = [tokens.labels(source) for source in ("drafted", "forced", "bonus")]
+        by_source = counter("accepted_tokens", "Drafted output tokens.", "source")
+        self.accepted_by = [by_source.labels(source) for source in get_args(Source)]
         offered = counter("draft_offered", "Rounds that reached a guess at a depth.", "depth")
         accepted = counter("draft_accepted", "Rounds that accepted a guess at a depth.", "depth")
         self._offered = [offered.labels(depth + 1) for depth in range(MAX_DEPTH)]

@@ -11,6 +11,8 @@ import structlog
 from opentelemetry.trace import Tracer
 from redis.exceptions import RedisError, ResponseError
 
+from specfleet_common.model.gguf.listing import names_quantised
+from specfleet_common.model.gguf.names import is_gguf
 from specfleet_common.protocol.entry import Submission
 from specfleet_common.protocol.keys import GROUP, Lane
 from specfleet_common.protocol.member import RoleName
@@ -18,12 +20,14 @@ from specfleet_common.protocol.request import Request
 from specfleet_common.redis.registry import Registry
 from specfleet_common.redis.retries import with_retries
 from specfleet_common.redis.streams import Streams, entry_time
-from specfleet_common.settings import Settings
+from specfleet_common.settings import Settings, TargetSettings
 from specfleet_common.telemetry import live
 from specfleet_common.telemetry.live import LiveRequest, LiveView
 from specfleet_common.telemetry.monitoring import Monitor, membership
+from specfleet_common.telemetry.profile import Setup
 from specfleet_orchestrator.queue.leases import Lease
 from specfleet_orchestrator.telemetry.metrics import Metrics
+from specfleet_orchestrator.telemetry.profiler import RecentProfile, RequestProfiler
 from specfleet_orchestrator.telemetry.request_trace import RequestTrace
 from specfleet_orchestrator.telemetry.spans import RequestSpans
 
@@ -48,6 +52,8 @@ class OrchestratorObserver:
         self._metrics.running.set_function(lambda: sum(self._count_running().values()))
         self._traces: set[RequestTrace] = set()
         self._history: deque[tuple[float, list[float]]] = deque(maxlen=_RATE_TICKS)
+        setup = Setup(settings.orchestrator.max_running, is_quantised(settings.target))
+        self._recent = RecentProfile(setup, _RATE_TICKS)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -86,15 +92,21 @@ class OrchestratorObserver:
                     "gen_ai.response.id": request_id,
                 }
             )
-        if lease.is_takeover:
+        profiler = RequestProfiler(self._recent)
+        waited_s = max(0.0, time.time() - shown.sent_at)
+        if not lease.is_takeover:  # bulk entries stay in the stream until a slot is near
+            profiler.add({"slot_s" if shown.lane is Lane.BULK else "intake_s": waited_s})
+        else:
+            profiler.profile.takeover_s = waited_s  # its earlier owner has shown that time
             self._metrics.takeovers.inc()
             spans.root.add_event("takeover", {"specfleet.orchestrator": self._name})
-        self._traces.add(trace := RequestTrace(shown, valid, spans, self._metrics))
+        self._traces.add(trace := RequestTrace(shown, valid, spans, self._metrics, profiler))
         try:
             with structlog.contextvars.bound_contextvars(id=request_id, trace=spans.trace_id):
                 yield trace
         finally:
             self._traces.remove(trace)
+            profiler.flush()
             spans.end_stretch()
 
     def _count_running(self) -> Counter[str]:
@@ -118,6 +130,9 @@ class OrchestratorObserver:
         self._history.append((now, totals))
         then, before = self._history[0]
         tokens, rounds, *by_depth = (a - b for a, b in zip(totals, before, strict=True))
+        for trace in self._traces:
+            trace.profiler.flush()
+        profile = self._recent.tick()
         requests = [trace.live for trace in self._traces]
         requests.sort(key=lambda request: (not request.is_running, request.sent_at))
         return LiveView(
@@ -128,6 +143,9 @@ class OrchestratorObserver:
             rounds / (now - then or 1),
             offered=[round(count) for count in by_depth[0::2]],
             accepted=[round(count) for count in by_depth[1::2]],
+            profile=profile,
+            setup=self._recent.setup,
+            idle_s=time.time() - self._recent.busy_at if self._recent.is_idle else 0.0,
         )
 
     async def _measure_fleet(self) -> None:
@@ -155,3 +173,9 @@ class OrchestratorObserver:
                 if group["name"] == GROUP.encode():
                     last = group["last-delivered-id"]
         return await self._streams.first_id(key, f"({last.decode()}")
+
+
+def is_quantised(target: TargetSettings) -> bool:
+    """Tells what the settings show. A checkpoint's own quantisation is in a target's record."""
+    name = target.model_name
+    return bool(target.quantize) or (is_gguf(name) and names_quantised(name))

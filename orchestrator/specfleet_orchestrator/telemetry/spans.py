@@ -20,12 +20,14 @@ from opentelemetry.util.types import AttributeValue
 from specfleet_common.protocol.events import DoneEvent, ErrorEvent, LastEvent
 from specfleet_common.protocol.request import Request
 from specfleet_common.settings import Settings
+from specfleet_common.telemetry.profile import PROFILE_PREFIX, SETUP_PREFIX, Profile, Setup
 from specfleet_common.telemetry.tracing import context_of, trace_id_in, traceparent_of
 from specfleet_orchestrator.state import RequestState
 
 Attributes = Mapping[str, AttributeValue]
 
 _CONTENT_VARIABLE = "OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT"
+_IN_SPANS = ("true", "span_only", "span_and_event")  # its values that ask for content there
 # Collectors refuse a large export, and with it the other requests' spans.
 _MAX_CONTENT = 16_384
 # Past `trace_rounds`, a span sums up this many rounds, or a quarter of those before if it is more.
@@ -120,6 +122,12 @@ class RequestSpans:
         slowest.set_attribute("specfleet.round", number)
         slowest.end(started_ns + took_ns)
 
+    def describe(self, profile: Profile, setup: Setup) -> None:
+        """Records what `specfleet trace` explains a request from. Zeros go without saying."""
+        sums = {PROFILE_PREFIX + name: round(n, 6) for name, n in vars(profile).items() if n}
+        facts = {SETUP_PREFIX + name: fact for name, fact in vars(setup).items() if fact}
+        self.root.set_attributes(sums | facts)
+
     def end(
         self, request: Request | None, state: RequestState | None, last: LastEvent, ended_ns: int
     ) -> None:
@@ -134,7 +142,7 @@ class RequestSpans:
             root.set_status(StatusCode.ERROR, last.code)  # its message may quote the request
         else:
             root.set_attribute("gen_ai.response.finish_reasons", [last.finish_reason])
-        is_asked = os.environ.get(_CONTENT_VARIABLE, "").lower() == "true"
+        is_asked = os.environ.get(_CONTENT_VARIABLE, "").strip().lower() in _IN_SPANS
         if request and (is_asked or self._settings.trace_content):
             root.set_attributes(_content(request, last))
         root.end(ended_ns)
@@ -152,6 +160,7 @@ def _asked(request: Request) -> Attributes:
 def _served(state: RequestState) -> Attributes:
     sampling = state.sampling
     stats = {k: v for k, v in vars(state.stats).items() if isinstance(v, int | float)}
+    stats |= {f"accepted_by.{source}": n for source, n in state.stats.accepted_by.items()}
     return {
         "gen_ai.request.max_tokens": state.max_tokens,
         "gen_ai.request.temperature": sampling.temperature,

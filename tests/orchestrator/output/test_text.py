@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from specfleet_orchestrator.output.detokenizer import Detokenizer
+from specfleet_common.model.detokenizer import Detokenizer
 from specfleet_orchestrator.output.text import OutputText
 from tests.support import models
 

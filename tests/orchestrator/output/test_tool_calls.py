@@ -1,8 +1,6 @@
 """Tool calls from the prompt to the events, in each format, with no model."""
 
 import json
-from functools import cache
-from itertools import chain
 from random import Random
 
 import jsonschema
@@ -11,76 +9,28 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from specfleet_common.errors import RequestError
-from specfleet_common.model.card import ModelCard, ModelIdentity
-from specfleet_common.protocol.events import StartEvent, encode_event
-from specfleet_common.protocol.request import validate_request
-from specfleet_common.settings import Settings
-from specfleet_orchestrator.events import done_event, tokens_event
-from specfleet_orchestrator.prompt.admission import Admission
+from specfleet_common.protocol.events import StartEvent
+from specfleet_orchestrator.events import tokens_event
 from specfleet_orchestrator.queue.takeover import Checkpoints
+from tests.support.admission import prepare
 from tests.support.grammars import SCHEMAS, allowed, as_format
-from tests.support.models import EOS
+from tests.support.models import EOS, TEMPLATE
+from tests.support.replies import (
+    ASK,
+    TOOLS,
+    accepts,
+    admission,
+    admit,
+    answer,
+    encode,
+    play,
+    prompt,
+)
 from tests.support.tools import FORMATS, named, tokenizer_for, tool, written
 
-TOOLS = [tool("say", text={"type": "string"}), tool("add", a={"type": "integer"}), tool("now")]
 CALLS = [("say", r'{"text": "歪 } \" {\\ \"name\": \"now\" <tool_cal"}'), ("add", '{"a": 12}')]
-ASK = [{"role": "user", "content": "?"}]
 
 every_format = pytest.mark.parametrize("form", FORMATS)
-
-
-@cache
-def admission(form, template=None):
-    tokenizer = tokenizer_for(form)
-    tokenizer.chat_template = template or tokenizer.chat_template
-    identity = ModelIdentity("tiny", "", "")
-    card = ModelCard(identity, None, tokenizer, len(tokenizer), 4096, (EOS,), {})
-    return Admission(card, Settings())
-
-
-def admit(form, template=None, entry_id="1-0", **fields):
-    request = validate_request({"messages": ASK, "tools": TOOLS} | fields)
-    own = admission(form, template)
-    return own.admit(own.prepare(request), entry_id, 4096)
-
-
-def encode(form, text):
-    return admission(form).card.tokenizer.encode(text)
-
-
-def prompt(form, template=None, **fields):
-    return admission(form).card.tokenizer.decode(admit(form, template, **fields).tokens)
-
-
-def accepts(state, tokens):
-    return bool(state.grammar.after_all(tokens).mask >> EOS & 1)
-
-
-def play(form, state, tokens, size=1):
-    """The text, reasoning, calls and finish reason, once the pieces are known to add up to them."""
-    detokenizer, pieces = admission(form).detokenizer, []
-    for start in range(0, len(tokens), size):
-        state.commit(tokens[start : start + size], "drafted")
-        pieces.append(encode_event(tokens_event(state.take(), detokenizer, "")))
-    done, calls = encode_event(done_event(state, detokenizer)), []
-    for part in chain(*(json.loads(piece.get("tool_calls", "[]")) for piece in pieces)):
-        if (index := part.pop("index")) == len(calls):
-            calls.append(part)
-        else:
-            assert (list(part), list(part["function"])) == (["function"], ["arguments"])
-            calls[index]["function"]["arguments"] += part["function"]["arguments"]
-    assert calls == json.loads(done.get("tool_calls", "[]"))
-    assert len({call["id"] for call in calls}) == len(calls)
-    for field in ("text", "reasoning"):
-        assert "".join(piece.get(field, "") for piece in pieces) == done.get(field, "")
-    made = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
-    return done["text"], done.get("reasoning"), made, done["finish_reason"]
-
-
-def answer(form, text, **fields):
-    state, tokens = admit(form, **fields), encode(form, text)
-    assert accepts(state, tokens)
-    return play(form, state, [*tokens, EOS])
 
 
 @every_format
@@ -88,10 +38,9 @@ def answer(form, text, **fields):
 def test_reasoning_and_two_calls_give_one_message_at_every_chunk_size(form, before, text):
     tokens = encode(form, f"<think>red <tool_call> blue</think>{before}{written(form, CALLS)}")
     assert accepts(admit(form), tokens)
-    own = admission(form)
-    prepared = own.prepare(validate_request({"messages": ASK, "tools": TOOLS}))
+    prepared = prepare(admission(form), {"messages": ASK, "tools": TOOLS})
     for size in range(1, len(tokens) + 2):
-        message = play(form, own.admit(prepared, "1-0", 4096), [*tokens, EOS], size)
+        message = play(form, admission(form).admit(prepared, "1-0", 4096), [*tokens, EOS], size)
         assert message == (text, "red <tool_call> blue", CALLS, "tool_calls")
 
 
@@ -99,6 +48,26 @@ def test_reasoning_and_two_calls_give_one_message_at_every_chunk_size(form, befo
 @pytest.mark.parametrize("text", ["", " \n", "a <tool_ca", '{"name": "Ada"}', '{"name": "say'])
 def test_a_reply_without_a_call_is_text_to_its_last_byte(form, text):
     assert answer(form, text) == (text, None, [], "stop")
+
+
+@every_format
+def test_a_name_with_slashes_and_arguments_out_of_order_reach_the_reply(form):
+    tools = [tool("mcp/docs"), tool("mcp/docs/read", offset={}, limit={})]
+    calls = [("mcp/docs/read", '{"limit": 20, "offset": 300}'), ("mcp/docs", "{}")]
+    assert answer(form, written(form, calls), tools=tools) == ("", None, calls, "tool_calls")
+
+
+@every_format
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_allowed_tools_are_the_only_ones_called_and_their_mode_decides_on_text(form, mode):
+    choice = {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": [named("add")]}}
+    say, add = CALLS
+    assert answer(form, written(form, [add, add]), tool_choice=choice)[2] == [add, add]
+    state = admit(form, tool_choice=choice)
+    assert not accepts(state, encode(form, written(form, [say])))
+    assert accepts(state, encode(form, "a")) == (mode == "auto")
+    if mode == "auto":
+        assert answer(form, "a", tool_choice=choice) == ("a", None, [], "stop")
 
 
 def test_llama_may_leave_out_its_tag():
@@ -124,8 +93,24 @@ def test_the_choice_decides_what_may_be_called(form):
     assert not possible([add, add], tool_choice=named("add"))
     assert possible([add], parallel_tool_calls=False)
     assert not possible(CALLS, parallel_tool_calls=False)
-    assert admit(form, tool_choice="none").tokens == admit(form, tools=[]).tokens
-    assert admit(form, tool_choice="none").grammar is None
+    assert admit(form, tool_choice=named("add")).tokens == admit(form).tokens  # so the prefix hits
+    free, barred = (
+        tokenizer_for(form).decode(admit(form, tool_choice=choice).tokens)
+        for choice in ("auto", "none")
+    )
+    assert barred == free.replace("?<|im_end|>", "?\n\nDo not call a tool.<|im_end|>") != free
+    assert possible([], tool_choice="none")
+    for calls in ([add], CALLS):
+        assert not possible(calls, tool_choice="none")
+
+
+@every_format
+def test_no_call_can_even_open_under_none(form):
+    assert answer(form, "a <tool_ca {", tool_choice="none") == ("a <tool_ca {", None, [], "stop")
+    openings = ["<|python_tag|>", '{"name": "add", "parameters": '] if form == "llama3" else []
+    for opening in openings or ["<tool_call>", "a<tool_call>"]:
+        *start, last = encode(form, opening)
+        assert not admit(form, tool_choice="none").grammar.after_all(start).allows(last)
 
 
 @every_format
@@ -219,6 +204,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_only_if_strict(hard, value,
     with pytest.raises(RequestError, match=r"^tools\[1\]\.function\.parameters: "):
         admit("list", tools=tools(True))
     assert possible("f", f'{{"x": {value}, "n": 1}}')
+    assert possible("f", f'{{"n": 1, "x": {value}}}')
     assert not possible("f", "[]")
     assert not possible("add", '{"a": "1"}')
     if is_rest_held:
@@ -293,3 +279,79 @@ def test_markup_in_results_descriptions_and_names_of_arguments_stays_text(form):
 def test_a_refusal_names_the_field_and_the_cause(fields, message):
     with pytest.raises(RequestError, match=message):
         admit("list", **fields)
+
+
+@pytest.mark.parametrize(
+    ("fields", "words"),
+    [
+        ({}, "in plain words"),
+        ({"tool_choice": "required"}, "another tool"),
+        ({"response_format": {"type": "json_object"}}, "object like {...},"),
+        ({"response_format": as_format({"properties": {"{a}": {}}})}, 'like {"{a}": ...},'),
+    ],
+)
+def test_the_last_results_are_followed_by_what_the_reply_may_be(fields, words):
+    turn = [{"role": "assistant", "tool_calls": [{"function": {"name": "now"}}]}]
+    turn += [{"role": "tool", "content": "noon"}]
+    messages = [{"role": "user", "content": "?"}, *turn, *turn]
+    prompt = tokenizer_for("list").decode(admit("list", messages=messages, **fields).tokens)
+    _, earlier, last = prompt.split("noon")
+    assert "in plain words" in earlier
+    assert words in last
+
+
+LOOSE_CALLS = [
+    '{"type": "function", "name": "add", "parameters": {"a": 12}}',
+    '{"name":"add","parameters":{"a":12}}',
+    '{"type":"function","name":"add","arguments":{"a":12}}',
+    '\n{\n  "name": "add",\n  "parameters": {\n    "a": 12\n  }\n}',
+]
+
+
+@pytest.mark.parametrize("call", LOOSE_CALLS)
+def test_llamas_other_spellings_are_calls_and_are_held_to_the_schema(call):
+    for reply, count in (call, 1), (f"<|python_tag|>{call}; {call}", 2):
+        text, _, calls, reason = answer("llama3", reply)
+        assert (text, reason) == ("", "tool_calls")
+        assert [(name, json.loads(given)) for name, given in calls] == [("add", {"a": 12})] * count
+    assert not accepts(admit("llama3"), encode("llama3", call.replace("12", "true")))
+    assert not accepts(admit("llama3", tool_choice="none"), encode("llama3", call))
+
+
+@pytest.mark.parametrize(
+    "text",
+    ['{"type": "function", "name": "sub"}', '{"name": "a dd", "parameters": 1}', "{" + " " * 41],
+)
+def test_json_that_only_resembles_llamas_call_is_text(text):
+    text += '"name": "add", "parameters": 1'
+    assert answer("llama3", text) == (text, None, [], "stop")
+
+
+@pytest.mark.parametrize("gap", ["", "\n", "\n\n"])
+def test_the_blank_line_after_reasoning_is_allowed_and_dropped(gap):
+    reply = f"<think>a</think>{gap}"
+    state = admit("hermes", tools=[], regex=" b")
+    tokens = encode("hermes", f"{reply} b")
+    assert all(state.grammar.after_all(tokens[:n]).allows(one) for n, one in enumerate(tokens))
+    assert play("hermes", state, [*tokens, EOS]) == (" b", "a", [], "stop")
+    assert state.stats.reasoning_tokens == 3
+    free = play("hermes", admit("hermes", tools=[]), [*encode("hermes", f"{reply}b\n"), EOS])
+    assert free == ("b\n", "a", [], "stop")
+    assert answer("hermes", reply + written("hermes", CALLS), tool_choice="required")[2] == CALLS
+
+
+def test_no_more_than_a_blank_line_may_follow_reasoning_under_a_grammar():
+    grammar = admit("hermes", tools=[], regex="b").grammar
+    assert allowed(grammar.after_all(encode("hermes", "<think></think>\n\n"))) == encode(
+        "hermes", "b"
+    )
+    assert not grammar.allows(encode("hermes", "\n")[0])
+
+
+def test_the_list_format_uses_the_tags_of_a_tokenizer_that_has_them():
+    opener = encode("hermes", "<tool_call>")[0]
+    state = admit("hermes", TEMPLATE)
+    assert state.tokens.count(opener) == 1  # in the example
+    tokens = encode("hermes", written("list", CALLS))
+    assert accepts(state, tokens)
+    assert play("hermes", state, [*tokens, EOS])[2] == CALLS

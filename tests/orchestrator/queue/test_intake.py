@@ -33,6 +33,7 @@ async def test_entries_arrive_as_they_were_sent(streams):
         assert await intake.fetch(EntryKey(lane, entries[1].id)) == entries[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "body",
     [lambda: {"prompt": bytes(8 * MAX_ENTRY_BYTES)}, lambda: dict.fromkeys(range(20_000), 1)],

@@ -148,3 +148,25 @@ async def test_a_running_request_whose_entry_was_trimmed_still_ends(streams, ent
     await streams.redis.xclaim(streams.keys.requests, GROUP, "owner", 0, [entry.id], justid=True)
     await results.append(DONE)
     assert await written(streams) == [("1-0", "start"), ("2-0", "done")]
+
+
+@pytest.mark.parametrize("has_begun", [False, True])
+@pytest.mark.parametrize("has_id", [False, True])
+async def test_a_lease_on_another_entry_with_our_entrys_id_lets_us_write_nothing(
+    streams, has_begun, has_id
+):
+    redis, keys = streams.redis, streams.keys
+    await redis.xadd(keys.requests, BODY if has_id else {"prompt": "p"})
+    async with Intake.open(streams, "owner") as intake:
+        (entry,) = await intake.read(Lane.INTERACTIVE)
+        results = await opened(streams, entry, "owner")
+        await write(results, *[START] * has_begun)
+        # The new primary has none of that, and took another request in the same millisecond.
+        await redis.delete(keys.requests, keys.claims, keys.results(results.id))
+        await streams.create_group(keys.requests)
+        await redis.xadd(keys.requests, {"id": "other", "prompt": "q"}, id=entry.id)
+        await intake.read(Lane.INTERACTIVE)
+    with pytest.raises(NotOursError):
+        await write(results, *[START] * (not has_begun), DONE)
+    assert await written(streams, results.id) == []
+    assert (await redis.xpending(keys.requests, GROUP))["pending"] == 1

@@ -3,7 +3,7 @@
 import pytest
 
 from specfleet_common.drafting.costs import CostCurve
-from specfleet_orchestrator.rounds.budget import Budget
+from specfleet_orchestrator.rounds.budget import Budget, Guesser
 from specfleet_orchestrator.routing.load import Load
 
 CPU = CostCurve((1, 6, 12), (0.12, 0.13, 0.25))
@@ -32,13 +32,20 @@ def test_the_budget_settles_on_the_fastest_chain(costs, num_requests):
     assert rate(size_of_chain(costs, num_requests)) > 0.98 * max(map(rate, range(24)))
 
 
+def test_a_copied_text_takes_few_passes_where_many_would_be_no_faster():
+    costs = CostCurve((1, 3, 12), (0.15, 0.2, 0.8))  # three rows or twelve, each costs the same
+    assert size_of_chain(costs, 1, acceptance=0.995) == 23
+    assert size_of_chain(costs, 16, acceptance=0.995) == 0
+
+
 def test_trees_are_wide_when_idle_and_gone_when_saturated():
     assert size_of_chain(GPU, 1) > size_of_chain(CPU, 1) > size_of_chain(CPU, 16) == 0
 
 
 def test_a_drafter_must_guess_well_enough_for_its_speed_and_the_load():
     def saves(num_requests=1, drafter=DRAFTER, hit_rate=0.8):
-        return Budget(23).drafter_saves_s(Load(CPU, num_requests, 0.001), drafter, hit_rate)
+        target = Load(CPU, num_requests, 0.001)
+        return Budget(23).saves_s(target, [Guesser(drafter, hit_rate)], hit_rate)
 
     assert saves() > saves(hit_rate=0.4) > 0
     assert saves(hit_rate=0.03) == saves(num_requests=32) == 0

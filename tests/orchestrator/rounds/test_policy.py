@@ -9,7 +9,9 @@ from specfleet_common.drafting.limits import TreeLimits
 from specfleet_common.model.card import ModelIdentity
 from specfleet_common.protocol.member import Member
 from specfleet_common.settings import OrchestratorSettings
+from specfleet_orchestrator.rounds.budget import Guesser
 from specfleet_orchestrator.rounds.policy import FixedPolicy, MeasuredPolicy, choose_policy
+from specfleet_orchestrator.routing.load import Average, Load
 from specfleet_orchestrator.routing.router import Router
 
 CPU = CostCurve((1, 6, 12), (0.12, 0.13, 0.25))
@@ -31,7 +33,7 @@ def policy_for(router, tokens, salt="", max_depth=99):
         tokens=tokens,
         num_remaining=99,
         max_depth=max_depth,
-        setup=SimpleNamespace(cache_salt=salt),
+        setup=SimpleNamespace(cache_salt=salt, kind=()),
         request=SimpleNamespace(speculation="auto"),
     )
     return choose_policy(SimpleNamespace(router=router, settings=OrchestratorSettings()), state)
@@ -84,3 +86,30 @@ def test_a_request_leaves_a_slow_target_if_rebuilding_pays(costs, length, leaves
     targets = router.able("target", 0)
     targets[0].requests.add("this one")
     assert policy_for(router, [5] * length).should_leave(targets[0], targets) == leaves
+
+
+def head_pays(step_s, hit_rate, block=0, rival=None, joint=0.0):
+    """Whether it is asked once it has had its trial."""
+
+    def guesser(step_s, hit_rate, block=0):
+        return Guesser(Load(CostCurve((1, 8), (step_s, step_s)), 1, 0.0), hit_rate, block)
+
+    router = router_of(a=CPU)
+    (target,) = router.able("target", 0)
+    target.joint_hit_rates[()] = Average(joint, weight=1, decay=1)
+    assert target.take_trial(3600)
+    head = guesser(step_s, hit_rate, block)
+    return policy_for(router, [5]).head_pays(head, target, rival and guesser(*rival))
+
+
+def test_a_head_must_guess_well_enough_for_its_steps():
+    assert head_pays(0.01, 0.6)
+    assert not head_pays(0.01, 0.05)
+    assert not head_pays(0.15, 0.8)
+    assert head_pays(0.15, 0.8, block=8)
+
+
+def test_beside_a_drafter_a_head_must_be_better_or_know_something_else():
+    assert head_pays(0.005, 0.8, rival=(0.005, 0.6))
+    assert not head_pays(0.005, 0.6, rival=(0.005, 0.8), joint=0.81)
+    assert head_pays(0.005, 0.6, rival=(0.005, 0.8), joint=0.95)

@@ -59,3 +59,27 @@ async def test_requests_that_do_not_wait_between_rounds_stay_together():
 
     await asyncio.gather(next_round("a"), next_round("b"))
     assert order == ["answered", "answered", "sent", "sent"]
+
+
+async def test_jobs_that_a_full_pass_left_over_are_not_waited_for():
+    lockstep = lockstep_of("a", "left over")
+    await asyncio.gather(lockstep.arrive("a"), lockstep.arrive("left over"))
+    lockstep.join("new", left_jobs=True)
+    assert await settled(asyncio.create_task(lockstep.arrive("new")))
+
+
+async def test_a_request_that_is_slow_to_send_its_jobs_is_awaited_again_once_it_is_quick():
+    now = 0.0
+    lockstep = Lockstep(1000, lambda: now)
+    lockstep.join("slow")
+    now = 0.5
+    await lockstep.arrive("slow")
+    lockstep.join("slow")
+    lockstep.join("quick")
+    assert await settled(asyncio.create_task(lockstep.arrive("quick")))
+    await lockstep.arrive("slow")
+    lockstep.join("slow")
+    lockstep.join("quick")
+    assert not await settled(waiting := asyncio.create_task(lockstep.arrive("quick")))
+    await lockstep.arrive("slow")
+    assert await settled(waiting)

@@ -1,7 +1,8 @@
 -- The start of open.lua and append.lua: who may write a result stream.
-local lane, results, claims, deaths, requests, batch, replies = unpack(KEYS)
+local lane, results, claims, deaths, requests, batch, attachment, replies = unpack(KEYS)
 local group, owner, entry, key, id, digest = unpack(ARGV, 1, 6)
 local NOT_OWNER, REPEAT, ID_IN_USE = -1, -2, -3
+local claim = key .. ' ' .. digest
 
 -- An entry's row in the pending list: its id, owner, idle time and delivery count.
 local function pending(stream, entry_id)
@@ -18,7 +19,7 @@ local function settle()
   redis.call('XACK', lane, group, entry)
   redis.call('XDEL', lane, entry)
   redis.call('DEL', deaths)
-  if redis.call('HGET', claims, id) == key .. ' ' .. digest then redis.call('HDEL', claims, id) end
+  if redis.call('HGET', claims, id) == claim then redis.call('HDEL', claims, id) end
 end
 
 -- Where the stream ends, and its last checksum. Not by XLEN: a reader may have deleted events.

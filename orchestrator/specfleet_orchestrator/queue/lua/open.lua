@@ -3,7 +3,7 @@
 if not is_owner then return {NOT_OWNER} end
 local status = refusal((tail()))
 if status then return {status} end
-if id ~= key then redis.call('HSET', claims, id, key .. ' ' .. digest) end
+redis.call('HSET', claims, id, claim)
 
 -- Entries are delivered in order, so all before it are pending. XLEN would count those behind.
 local num_pending = redis.call('XPENDING', lane, group)[1]

@@ -1,0 +1,1 @@
+"""The grammar of a reply that may hold tool calls, in each format."""
