@@ -20,7 +20,9 @@ from tests.support.fleet import Fleet, Running, wait_until
 ROOT = Path(__file__).parents[1]
 PAGES = ["README.md", "docs/client.md", "docs/batch.md", "examples/README.md"]
 # These set up or start what the fixture stands in for, take minutes, or have a test below.
-NOT_RUN = re.compile(r"(make|\. \.venv|pip|docker|npm|node|specfleet (up|bench))\b|.*extract_rec")
+NOT_RUN = re.compile(
+    r"(make|\. \.venv|pip|docker|npm|node|specfleet (up|bench|chat))\b|.*extract_rec"
+)
 
 needs_node = pytest.mark.skipif(
     not (shutil.which("node") and (ROOT / "examples/node/node_modules").exists()),
@@ -77,6 +79,7 @@ def blocks(page, language):
 
 
 @pytest.mark.parametrize("page", PAGES)
+@pytest.mark.slow
 def test_a_pages_examples_run(stage, page):
     """A page's Python blocks are one program. Each JSON block is a line for `specfleet batch`."""
     commands = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()

@@ -6,19 +6,32 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from specfleet.batch.records import OPENAI_ID, OutputRecord
 from specfleet.client.session import check
 from specfleet.console.files import read_json_lines
-from specfleet.gateway.answers import Answer, error_answer
 from specfleet.gateway.endpoints import read_call
 from specfleet.gateway.endpoints.base import Endpoint
+from specfleet.gateway.endpoints.choices.chat import ChatEndpoint
+from specfleet.gateway.endpoints.choices.completions import CompletionsEndpoint
+from specfleet.gateway.endpoints.errors import HttpError
+from specfleet.gateway.endpoints.fields import whole_number
 from specfleet_common.errors import FatalError, RequestError, invalid, quote
-from specfleet_common.protocol.events import DoneEvent, ErrorEvent, Json, StartEvent, as_json
+from specfleet_common.protocol.entry import NUMBER_FIELDS, number_from_text
+from specfleet_common.protocol.events import (
+    DoneEvent,
+    ErrorEvent,
+    Json,
+    StartEvent,
+    TokensEvent,
+    as_json,
+)
 from specfleet_common.protocol.request import digest_of
 
 _OPENAI_FIELDS = {"custom_id", "method", "url", "body"}
+_NUMBERS = {*NUMBER_FIELDS, "n", "max_completion_tokens", "logprobs"}
+_OPENAI_URLS = (ChatEndpoint.path, CompletionsEndpoint.path)
 # The one problem that a line can have though its value was read. Its wording is part of such a
 # line's digest.
 _TWO_SCHEMAS = invalid("response_format", "the line has its own, and --schema gives another")
@@ -27,6 +40,8 @@ _TWO_SCHEMAS = invalid("response_format", "the line has its own, and --schema gi
 @dataclass
 class InputLine:
     """A line that holds a request in our form. Its `id` is only a label, and may repeat."""
+
+    unit: ClassVar[str] = "line"
 
     number: int
     value: dict[str, Any] = field(default_factory=dict)
@@ -46,12 +61,14 @@ class InputLine:
         """Digests the line. Outputs hold the result, so it must not change between releases."""
         return digest_of({**_ordered(self.value), "": self.problem})
 
-    def answer(self, start: StartEvent, dones: list[DoneEvent]) -> OutputRecord:
-        return self._record(as_json(dones[0]) | {"model": start.model, "seed": start.seed})
+    def answer(self, starts: list[StartEvent], dones: list[DoneEvent]) -> OutputRecord:
+        start = as_json(starts[0])
+        names = ("model", "seed", "prompt_token_ids", "prompt_text")
+        return self._record(as_json(dones[0]) | {n: start[n] for n in names if n in start})
 
     def refusal(self, error: RequestError) -> OutputRecord:
         event = {"type": ErrorEvent.type, "code": error.code, "retryable": error.retryable}
-        event["message"] = f"line {self.number}: {error}"
+        event["message"] = f"{self.unit} {self.number}: {error}"
         if (metadata := self.value.get("metadata")) is not None and _is_writable(metadata):
             event["metadata"] = metadata
         return self._record(event)
@@ -85,20 +102,24 @@ class OpenAILine(InputLine):
             return super().identity()
         return digest_of(self.value | {"body": digest_of(_ordered(body))})
 
-    def answer(self, start: StartEvent, dones: list[DoneEvent]) -> OutputRecord:
-        answer = Answer(self._call, self.digest, start)
-        return self._response(200, answer.whole(dones), None)
+    def answer(self, starts: list[StartEvent], dones: list[DoneEvent]) -> OutputRecord:
+        answer = self._call.answer(self.digest, {})
+        for index, (start, done) in enumerate(zip(starts, dones, strict=True)):
+            scores = {"logprobs": done.logprobs, "prompt_logprobs": done.prompt_logprobs}
+            answer.note(index, start)
+            answer.note(index, TokensEvent(text=done.text, token_ids=done.token_ids, **scores))
+        return self._response(200, json.loads(answer.encode_whole(dones)))
 
     def refusal(self, error: RequestError) -> OutputRecord:
         if not isinstance(self.requests, RequestError):
             error = self._call.reword(error)
-        status, body = error_answer(error)
-        message = f"line {self.number}: {body['error']['message']}"
-        return self._response(status, body, {"code": body["error"]["code"], "message": message})
+        status, body = HttpError.of(error).for_openai()
+        body["error"]["message"] = f"line {self.number}: {body['error']['message']}"
+        return self._response(status, body)
 
     @cached_property
     def _call(self) -> Endpoint[Any]:
-        return read_call(self.value.get("url"), self.value.get("body"))
+        return read_call(self.value.get("url"), self.value.get("body"), _OPENAI_URLS)
 
     def _read(self) -> list[dict[str, Any]]:
         self._check_label("custom_id")
@@ -108,18 +129,25 @@ class OpenAILine(InputLine):
             raise invalid("method", f"should be POST, got {quote(method)}")
         return self._call.requests
 
-    def _response(self, status: int, body: object, error: object) -> OutputRecord:
+    def _response(self, status: int, body: object) -> OutputRecord:
+        """OpenAI's `error` is for a failure that has no HTTP status, and ours all have one."""
         response = {"status_code": status, "request_id": self.digest, "body": body}
         head = {"id": OPENAI_ID + self.digest, "custom_id": self._label("custom_id")}
-        return OutputRecord(head | {"response": response, "error": error})
+        return OutputRecord(head | {"response": response, "error": None})
 
 
-def read_lines(file: Path | None, shared: Mapping[str, Any]) -> Iterator[InputLine]:
-    """Yields the input's lines. `shared` holds the fields that flags give to every line."""
-    shared = _without_nulls(shared)
+def shared_fields(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Checks the fields that flags give to every line, and drops those that were not given."""
+    shared = _without_nulls(flags)
     if isinstance(refusal := check({"prompt": "", **shared}, compiles=True), RequestError):
         raise FatalError(str(refusal))
-    for number, value in read_json_lines(file):
+    return shared
+
+
+def read_lines(
+    file: Path | None, shared: dict[str, Any], encoding: str | None
+) -> Iterator[InputLine]:
+    for number, value in read_json_lines(file, encoding):
         if isinstance(value, ValueError):
             yield InputLine(number, problem=str(value))
         elif not isinstance(value, dict):
@@ -137,12 +165,17 @@ def read_lines(file: Path | None, shared: Mapping[str, Any]) -> Iterator[InputLi
 
 
 def _with_shared(body: dict[str, Any], shared: dict[str, Any]) -> tuple[dict[str, Any], str | None]:
-    # pandas writes 16 as 16.0 in a column that has gaps.
-    whole = {k: int(v) for k, v in body.items() if isinstance(v, float) and v.is_integer()}
-    body = shared | _without_nulls(body | whole)
+    body = shared | _without_nulls({name: _as_meant(name, value) for name, value in body.items()})
     if "response_format" in shared and body["response_format"] != shared["response_format"]:
         return body, str(_TWO_SCHEMAS)
     return body, None
+
+
+def _as_meant(name: str, value: object) -> object:
+    """Reads "16" as a flat entry would, and the 16.0 that pandas writes in a column with gaps."""
+    if name in _NUMBERS and isinstance(value, str):
+        value = number_from_text(value)
+    return whole_number(value)
 
 
 def _ordered(body: dict[str, Any]) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import fcntl
 import os
 import stat
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO
@@ -51,20 +51,25 @@ class OutputFile:
         self._end = end if self.can_resume else None
 
     def append(self, record: OutputRecord) -> None:
+        """Writes a pending record, whose turn it is."""
         self._cut()
-        try:
-            self._file.write(record.encode())
-            self._file.flush()
-        except BrokenPipeError:
-            raise
-        except OSError as error:
-            raise FatalError(f"cannot write {self.name}: {error.strerror}") from None
+        self._write(record.encode())
+        self.pending.remove(record.digest)
 
     def finish(self) -> None:
         self._cut()
         if self.can_resume:
             os.fsync(self._file.fileno())
         self.pending.clear()
+
+    def _write(self, data: bytes) -> None:
+        try:
+            self._file.write(data)
+            self._file.flush()
+        except BrokenPipeError:
+            raise
+        except OSError as error:
+            raise FatalError(f"cannot write {self.name}: {error.strerror}") from None
 
     def _cut(self) -> None:
         if self._end is not None and self._file.seek(0, os.SEEK_END) > self._end:
@@ -74,7 +79,9 @@ class OutputFile:
 
 
 @contextmanager
-def open_output(path: Path | None, source: Path | None) -> Iterator[OutputFile]:
+def open_output(
+    path: Path | None, source: Path | None, kind: Callable[..., OutputFile] = OutputFile
+) -> Iterator[OutputFile]:
     """Opens and locks the output; None is a standard stream. Only a regular file can resume."""
     name = str(path or "standard output")
     with suppress(OSError):
@@ -94,7 +101,7 @@ def open_output(path: Path | None, source: Path | None) -> Iterator[OutputFile]:
         pending = stack.enter_context(closing(PendingRecords(resume_file)))
         if is_new:
             pending.clear()  # removing the output is how to start again
-        yield OutputFile(file, name, pending, can_resume=can_resume)
+        yield kind(file, name, pending, can_resume=can_resume)
 
 
 @contextmanager

@@ -13,20 +13,25 @@ _SET_UP = """
 PRAGMA locking_mode = EXCLUSIVE;
 PRAGMA journal_mode = WAL;
 PRAGMA synchronous = NORMAL;
+PRAGMA cache_size = -256;
 CREATE TABLE IF NOT EXISTS run (token TEXT);
 CREATE TABLE IF NOT EXISTS records (digest TEXT PRIMARY KEY, failed INT, data BLOB);
+CREATE TABLE IF NOT EXISTS written (start INTEGER PRIMARY KEY, data BLOB);
 DELETE FROM records WHERE failed;
+"""
+_CUT_LAST = """
+UPDATE written SET data = substr(data, 1, :end - start)
+WHERE start = (SELECT max(start) FROM written) AND start + length(data) > :end
 """
 
 
 class PendingRecords:
     """The records that are not in the output yet, in its `.resume` file.
 
-    Without a path they last only for this run.
+    Without a path they last only for this run. For a table, it also has what was written.
     """
 
     def __init__(self, path: Path | None) -> None:
-        """Without a path it lasts only for this run."""
         self._path = path
         try:
             self._database = sqlite3.connect(path or "")
@@ -59,14 +64,30 @@ class PendingRecords:
         rows = self._database.execute("SELECT data FROM records")
         return filter(None, (OutputRecord.parse(data) for (data,) in rows))
 
+    def note_written(self, start: int, data: bytes) -> None:
+        """Notes a table's bytes from `start` on, in place of any that were there."""
+        with self._database as database:
+            database.execute("DELETE FROM written WHERE start >= ?", [start])
+            database.execute(_CUT_LAST, {"end": start})
+            database.execute("INSERT INTO written VALUES (?, ?)", [start, data])
+
+    def written(self) -> Iterator[bytes]:
+        return (
+            data for (data,) in self._database.execute("SELECT data FROM written ORDER BY start")
+        )
+
+    def end_run(self) -> None:
+        self._database.executescript("DELETE FROM run")
+
     def sync(self) -> None:
         self._database.execute("PRAGMA wal_checkpoint").fetchall()
 
     def clear(self) -> None:
-        self._database.executescript("DELETE FROM records; DELETE FROM run;")
+        self._database.executescript("DELETE FROM records; DELETE FROM run; DELETE FROM written;")
 
     def close(self) -> None:
-        is_in_use = any(self._database.execute("SELECT 1 FROM run UNION SELECT 1 FROM records"))
+        queries = (f"SELECT 1 FROM {table} LIMIT 1" for table in ("run", "records", "written"))
+        is_in_use = any(self._database.execute(query).fetchall() for query in queries)
         self._database.close()
         if self._path and not is_in_use:
             self._path.unlink(missing_ok=True)

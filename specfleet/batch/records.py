@@ -40,7 +40,8 @@ class OutputRecord:
     @property
     def error(self) -> str | None:
         if self._is_openai:
-            return self.fields["error"]["message"] if self.fields["error"] else None
+            error = self.fields["error"] or self.fields["response"]["body"].get("error")
+            return error["message"] if error else None
         return self.fields["message"] if self.fields["type"] == "error" else None
 
     @property

@@ -3,7 +3,7 @@
 from collections import Counter
 from itertools import chain
 
-from specfleet.batch.input_table import InputTable
+from specfleet.batch.input_store import InputStore
 from specfleet.batch.lines import InputLine
 from specfleet.batch.output import OutputFile
 from specfleet.batch.records import OutputRecord
@@ -17,14 +17,15 @@ class ResumePoint:
     """
 
     def __init__(
-        self, table: InputTable, output: OutputFile, model: str | None, *, drop_stale: bool
+        self, store: InputStore, output: OutputFile, model: str | None, *, drop_stale: bool
     ) -> None:
         self.model = model  # if the fleet has not said yet, that of the earlier answers
         self.num_in_place = self.num_failed = 0  # of the lines that are right as they stand
-        self._table = table
+        self.first_failure: tuple[int, str] | None = None  # among those: its line and message
+        self._store = store
         self._output = output
         self._end = 0
-        lines = table.lines()
+        lines = store.lines()
         is_in_step = True
         for end, record in chain(output.records(), ((None, one) for one in output.pending)):
             if not record.error and (why := self._why_stale(record)):
@@ -34,10 +35,12 @@ class ResumePoint:
                         "output, or pass --drop-stale to keep only the answers that still apply"
                     )
                 is_in_step = False
-            if is_in_step and end and _is_in_place(record, next(lines, None)):
+            if is_in_step and end and (line := next(lines, None)) and _is_in_place(record, line):
                 self._end = end
                 self.num_in_place += 1
-                self.num_failed += bool(record.error)
+                if record.error:
+                    self.num_failed += 1
+                    self.first_failure = self.first_failure or (line.number, record.error)
             else:
                 is_in_step = False
         if not (is_in_step or drop_stale):
@@ -58,15 +61,15 @@ class ResumePoint:
         self._output.keep_until(self._end)
 
     def _why_stale(self, answer: OutputRecord) -> str | None:
-        if answer.digest not in self._table:
+        if answer.digest not in self._store:
             return "to other requests (another input, a changed line or other flags)"
         self.model = self.model or answer.model
         return None if answer.model == self.model else f"of {answer.model}, not {self.model}"
 
 
-def _is_in_place(record: OutputRecord, line: InputLine | None) -> bool:
+def _is_in_place(record: OutputRecord, line: InputLine) -> bool:
     """Whether a record answers this line. An error from the fleet does not: it may not recur."""
-    if line is None or record.digest != line.digest:
+    if record.digest != line.digest:
         return False
     if not record.error:
         return record == record.at(line.number)

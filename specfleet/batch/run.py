@@ -3,6 +3,7 @@
 import asyncio
 import sys
 import uuid
+from collections import deque
 from collections.abc import Iterator
 from contextlib import AsyncExitStack, suppress
 from itertools import chain
@@ -10,25 +11,26 @@ from typing import Any
 
 from redis.exceptions import RedisError
 
-from specfleet.batch.input_table import InputTable
-from specfleet.batch.lines import InputLine
+from specfleet.batch.input_store import InputStore
+from specfleet.batch.lines import InputLine, OpenAILine
 from specfleet.batch.output import OutputFile
 from specfleet.batch.progress import BatchProgress
 from specfleet.batch.records import OutputRecord
 from specfleet.batch.resume import ResumePoint
+from specfleet.batch.waiting import reason_to_wait
 from specfleet.client.remote_request import RemoteRequest
 from specfleet.client.session import Session
+from specfleet.gateway.fleets import Fleet
 from specfleet.local.launcher import local_fleet
 from specfleet_common.errors import FatalError, RequestError
 from specfleet_common.protocol.events import ErrorEvent, LastEvent
-from specfleet_common.protocol.member import is_ready
 from specfleet_common.redis.connection import connect
-from specfleet_common.redis.registry import Registry
 from specfleet_common.settings import Settings
 
 _RETRY_DELAYS_S = (0.0, 2.0)
 _PAUSE_S = 0.1  # nobody watches these tokens come
 _TICK_S = 10.0
+_KEPT_RESULTS = 256
 
 
 class BatchRun:
@@ -37,17 +39,21 @@ class BatchRun:
     def __init__(
         self,
         settings: Settings,
-        table: InputTable,
+        store: InputStore,
         output: OutputFile,
         *,
         window: int,
         drop_stale: bool,
     ) -> None:
         self._settings = settings
-        self._table = table
+        self._store = store
         self._output = output
         self._drop_stale = drop_stale
         self._lines_out, self._requests_out = asyncio.Semaphore(window), asyncio.Semaphore(window)
+        self._num_out = 0
+        # Memory forgets an answer with its result. A private Redis goes with the run anyway.
+        self._max_kept = 0 if settings.redis_url else _KEPT_RESULTS
+        self._kept: deque[RemoteRequest] = deque()
 
     async def run(self, *, num_drafts: int) -> int:
         """Completes the output, and returns how many lines failed."""
@@ -79,27 +85,28 @@ class BatchRun:
     async def _connect(self, stack: AsyncExitStack, settings: Settings) -> None:
         streams = await stack.enter_async_context(connect(settings))
         self._session = await stack.enter_async_context(Session(streams, pause_s=_PAUSE_S))
+        self._fleet = Fleet(self._session)
 
     def _resume(self, model: str | None) -> None:
-        resume = ResumePoint(self._table, self._output, model, drop_stale=self._drop_stale)
+        resume = ResumePoint(self._store, self._output, model, drop_stale=self._drop_stale)
         resume.apply()
         self._model = resume.model
         self._num_in_place = resume.num_in_place
         self._token = self._output.pending.start_run()
-        self._progress = BatchProgress(len(self._table), resume.num_in_place, resume.num_failed)
-        if not self._table:
+        self._progress = BatchProgress(len(self._store), self._store.kind.unit, resume)
+        if not self._store:
             self._progress.warn("the input holds no requests")
-        self._places = self._table.places(resume.num_in_place)
+        self._places = self._store.places(resume.num_in_place)
         self._next_place = next(self._places, None)
 
     def _missing(self) -> Iterator[InputLine]:
         """Yields the lines that need the fleet, and delivers the others on its way."""
-        for line in self._table.lines(self._num_in_place):
+        for line in self._store.lines(self._num_in_place):
             self._reached = line.number
             if kept := self._output.pending.get(line.digest):
-                self._deliver(kept, is_kept=True)
+                self._deliver(line, kept, is_kept=True)
             elif isinstance(line.requests, RequestError):
-                self._deliver(line.refusal(line.requests))
+                self._deliver(line, line.refusal(line.requests))
             else:
                 yield line
 
@@ -121,16 +128,21 @@ class BatchRun:
             raise failure from None
 
     async def _tick_forever(self) -> None:
+        streams = self._session.streams
+        is_stalled = False
         while True:
             with suppress(RedisError):  # the requests say so themselves
-                if not is_ready(await Registry(self._session.streams).members()):
-                    waiting = "waiting for an orchestrator and a target"
-                    self._progress.warn(waiting, namespace=self._settings.namespace)
+                if reason := await reason_to_wait(streams, self._num_out, is_stalled=is_stalled):
+                    self._progress.warn(reason, namespace=self._settings.namespace)
+            num_before = self._progress.num_done
             await asyncio.sleep(_TICK_S)
+            is_stalled = self._progress.num_done == num_before
             self._progress.tick()
 
     async def _answer(self, line: InputLine) -> None:
         assert not isinstance(line.requests, RequestError)
+        if isinstance(line, OpenAILine):
+            await self._fleet.suit(line.requests)
         async with asyncio.TaskGroup() as group:
             tasks = [
                 group.create_task(self._ask(request, f"batch-{self._token}-{line.digest}.{n}"))
@@ -138,12 +150,13 @@ class BatchRun:
             ]
         remotes, lasts = zip(*(task.result() for task in tasks), strict=True)
         if failure := next(filter(None, map(_failure, lasts)), None):
-            self._deliver(line.refusal(failure))
+            self._deliver(line, line.refusal(failure))
         else:
             self._check_model(remotes[0].start.model)
-            self._deliver(line.answer(remotes[0].start, list(lasts)))
-        for remote in remotes:  # so that Redis's memory stays flat too
-            await remote.forget()
+            self._deliver(line, line.answer([remote.start for remote in remotes], list(lasts)))
+        self._kept += remotes
+        while len(self._kept) > self._max_kept:  # so that Redis's memory stays flat too
+            await self._kept.popleft().forget()
         self._lines_out.release()
 
     async def _ask(
@@ -157,7 +170,9 @@ class BatchRun:
         async with self._requests_out:
             while True:
                 remote = await self._session.send(request | {"id": request_id}, bulk=True)
+                self._num_out += 1
                 failure = _failure(last := await remote.last())
+                self._num_out -= 1
                 is_transient = failure and failure.retryable and failure.code != "timeout"
                 is_old = remote.start and self._model not in (None, remote.start.model)
                 if not (is_transient or is_old) or (delay_s := next(delays_s, None)) is None:
@@ -174,10 +189,10 @@ class BatchRun:
                 f"{self._model}. Choose another output, or run again with --drop-stale"
             )
 
-    def _deliver(self, record: OutputRecord, *, is_kept: bool = False) -> None:
+    def _deliver(self, line: InputLine, record: OutputRecord, *, is_kept: bool = False) -> None:
         """Adds a record to those pending, and writes all whose turn has come."""
         pending = self._output.pending
-        self._progress.add(record, is_kept=is_kept)
+        self._progress.add(line.number, record, is_kept=is_kept)
         if not is_kept:
             pending.put([record])
         # Not past `_missing`, which would then take a written line for one without an answer.
@@ -185,7 +200,6 @@ class BatchRun:
             if not (waiting := pending.get(self._next_place[1])):
                 break
             self._output.append(waiting.at(self._next_place[0]))
-            pending.remove(waiting.digest)
             self._next_place = next(self._places, None)
 
 

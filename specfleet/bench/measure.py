@@ -22,6 +22,7 @@ _MAX_FAILED_TURNS = 3
 _PREFIX_TRIALS = 3
 _SUFFIX_TOKENS = 16
 _ANY_VOCABULARY = range(32, 256)
+_SHARED_SALT = "requests that name one cache_salt gain by each other, and by their own repeats"
 
 log = structlog.get_logger()
 
@@ -40,6 +41,7 @@ def new_record(plan: RunPlan, baseline: str) -> Record:
         contenders={name: ContenderInfo(kind=plan.kind_of(name)) for name in plan.names},
         cases=plan.workload.cases,
         prefix_tokens=plan.prefix_tokens,
+        notes=[_SHARED_SALT] * any(body.get("cache_salt") for body in plan.workload.bodies),
     )
 
 

@@ -41,7 +41,7 @@ TRANSFORMERS_DTYPES = ("float32", "bfloat16", "float16", "auto")
 FLEET_FIELDS = ("speculation", "jump_forward", "verification", "json_whitespace", "timeout_s")
 _TRANSFORMERS_FIELDS = {
     *("prompt", "messages", "prompt_token_ids", "chat_template_kwargs"),
-    *("max_tokens", "ignore_eos", "temperature", "seed", *FLEET_FIELDS),
+    *("max_tokens", "ignore_eos", "temperature", "seed", "cache_salt", *FLEET_FIELDS),
 }
 
 

@@ -101,10 +101,14 @@ class Record(BaseModel):
         """The contender whose answers the others' are compared with."""
         return "plain" if "plain" in self.contenders else next(iter(self.contenders))
 
+    def targets(self) -> list[dict[str, Any]]:
+        """Lists the descriptions that the fleet's targets gave of themselves."""
+        members = (m for one in self.contenders.values() for m in one.settings.get("members", []))
+        return [member for member in members if member["role"] == "target"]
+
     def of_targets(self, field: str) -> list[str]:
         """Lists the values that the fleet's targets gave for one field of their descriptions."""
-        members = (m for one in self.contenders.values() for m in one.settings.get("members", []))
-        return sorted({str(m[field]) for m in members if m["role"] == "target" and m.get(field)})
+        return sorted({str(target[field]) for target in self.targets() if target.get(field)})
 
 
 def answers(turns: Iterable[Turn]) -> list[Sample]:

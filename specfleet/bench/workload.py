@@ -16,7 +16,7 @@ SHIPPED = ("chat", "json")
 _SHIPPED_FOLDER = Path(__file__).with_name("workloads")
 _DEFAULTS = {"temperature": 0, "seed": 0, "max_tokens": 256}
 # These say who sends a request and where its answer goes, which is the benchmark's business.
-_OURS_TO_SET = ("id", "reply_to", "cache_salt", "metadata", "traceparent", "model")
+_OURS_TO_SET = ("id", "reply_to", "metadata", "traceparent", "model")
 _WARM_UP_TEXT = "Count from one to twenty in words."
 _WARM_UP_TOKENS = 24
 _WARM_UP_SCHEMA = {
@@ -50,7 +50,7 @@ class Workload:
         return list(kinds.values())
 
 
-def read_workload(name: str, max_tokens: int | None) -> Workload:
+def read_workload(name: str, max_tokens: int | None, cache_salt: str | None = None) -> Workload:
     file = _SHIPPED_FOLDER / f"{name}.jsonl" if name in SHIPPED else Path(name)
     requests = [
         _read_request(line, number, f"{file}, line {number}", max_tokens)
@@ -59,7 +59,10 @@ def read_workload(name: str, max_tokens: int | None) -> Workload:
     ]
     if not requests:
         raise FatalError(f"{file} holds no requests")
-    return Workload(file.name, [body for body, _ in requests], [case for _, case in requests])
+    shared = {"cache_salt": cache_salt} if cache_salt else {}
+    return Workload(
+        file.name, [shared | body for body, _ in requests], [case for _, case in requests]
+    )
 
 
 def _read_request(line: str, number: int, where: str, max_tokens: int | None) -> tuple[Body, Case]:

@@ -1,27 +1,25 @@
 """The `specfleet` command. Each subcommand has a module; this one puts them together."""
 
+import os
 import sys
+from collections.abc import Iterable
+from importlib import import_module
 from typing import Annotated
 
 import typer
-from redis.exceptions import RedisError
 
 from specfleet import __version__
-from specfleet.cli.batch import batch
-from specfleet.cli.bench import bench
-from specfleet.cli.config import config
-from specfleet.cli.generate import generate
-from specfleet.cli.roles import draft, gateway, orchestrator, target
-from specfleet.cli.simulate import simulate
-from specfleet.cli.status import status
-from specfleet.cli.top import top
-from specfleet.cli.trace import trace
-from specfleet.cli.up import up
 from specfleet.local import signals
-from specfleet.local.launcher import ChildFailedError
+from specfleet.local.children import ChildFailedError
+from specfleet.local.imports import long_lived
 from specfleet_common.errors import FatalError, first_line
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+_ROLES = ("orchestrator", "draft", "target", "gateway")  # which share a module
+# In the order of --help.
+_COMMANDS = (
+    *("chat", "generate", "batch", "up", *_ROLES),
+    *("status", "top", "trace", "config", "bench", "simulate"),
+)
 
 
 def _print_version(wanted: bool) -> None:
@@ -30,7 +28,6 @@ def _print_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _root(
     version: Annotated[
         bool, typer.Option("--version", callback=_print_version, help="Print the version.")
@@ -39,14 +36,24 @@ def _root(
     """Faster tokens from your language model, with no change in the answers."""
 
 
-# In the order of --help.
-_SERVERS = (up, orchestrator, draft, target, gateway)
-for _command in (generate, batch, *_SERVERS, status, top, trace, config, bench, simulate):
-    app.command(_command.__name__)(_command)
+def make_app(commands: Iterable[str] = _COMMANDS) -> typer.Typer:
+    """Imports these commands, and puts them together."""
+    app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+    app.callback()(_root)
+    for name in commands:
+        module = import_module(f"specfleet.cli.{'roles' if name in _ROLES else name}")
+        app.command(name)(getattr(module, name))
+    return app
 
 
 def main() -> None:
     """Runs a command, and turns its failure into one line and an exit code."""
+    # For its telemetry the hub's client would ask the hub something, even about a cached model.
+    os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
+    with long_lived():
+        from redis.exceptions import RedisError
+
+        app = make_app([name for name in sys.argv[1:2] if name in _COMMANDS] or _COMMANDS)
     signals.stop_on_signals()
     try:
         app(prog_name="specfleet")

@@ -1,4 +1,4 @@
-"""`specfleet batch`: a file of requests in, a file of answers out."""
+"""`specfleet batch`: a file of requests or a table in, its answers out."""
 
 from pathlib import Path
 from typing import Annotated
@@ -19,14 +19,27 @@ def batch(
     settings: Settings,
     file: Annotated[
         Path,
-        Argument(metavar="IN.jsonl", help="A request or OpenAI batch line a line; - is stdin."),
+        Argument(metavar="IN", help="JSONL, or a CSV, TSV or xlsx table; - is stdin."),
     ],
     output: Annotated[
         Path, Option("--output", "-o", readable=False, help="A file, or - for standard output.")
     ] = Path("-"),
-    schema: Annotated[Path | None, Option(help="A JSON Schema file for every answer.")] = None,
+    template: Annotated[
+        str | None, Option(help="The prompt for each row of a table, with {column} for a cell.")
+    ] = None,
+    schema: Annotated[
+        Path | None, Option(help="A JSON Schema file. A table gets a column for each property.")
+    ] = None,
+    system: Annotated[str | None, Option(help="A system message for each row.")] = None,
+    raw: Annotated[bool, Option("--raw", help="Skip the chat template for each row.")] = False,
+    sheet: Annotated[str | None, Option(help="The workbook's sheet, if several would do.")] = None,
+    encoding: Annotated[
+        str | None, Option(help="That of a file that is not Unicode, such as cp1252.")
+    ] = None,
     max_tokens: Annotated[int | None, Option(help="For lines that give none.")] = None,
     temperature: Annotated[float | None, Option(help="For lines that give none.")] = None,
+    tenant: Annotated[str | None, Option(help="For lines that give none.")] = None,
+    priority: Annotated[int | None, Option(help="For lines that give none.")] = None,
     window: Annotated[int, Option(min=1, max=4096, help="Requests out at once.")] = 256,
     drop_stale: Annotated[
         bool,
@@ -34,10 +47,9 @@ def batch(
     ] = False,
     drafts: flags.PrivateDrafts = 1,
 ) -> None:
-    """Answer a file of requests, in order. Run again, it does only what is missing."""
-    from specfleet.batch.input_table import open_input_table
-    from specfleet.batch.lines import read_lines
-    from specfleet.batch.output import open_output
+    """Answer requests or a table's rows, in order. Run again, it does only what is missing."""
+    from specfleet.batch.lines import shared_fields
+    from specfleet.batch.opening import TableFlags, open_batch
     from specfleet.batch.run import BatchRun
 
     source, target = (None if str(path) == "-" else path for path in (file, output))
@@ -45,11 +57,11 @@ def batch(
         "response_format": read_response_format(schema) if schema else None,
         "max_tokens": max_tokens,
         "temperature": temperature,
+        "tenant": tenant,
+        "priority": priority,
     }
-    with (
-        open_input_table(read_lines(source, shared)) as lines,
-        open_output(target, source) as out,
-    ):
+    table = TableFlags(template=template, system=system, raw=raw, sheet=sheet)
+    with open_batch(source, target, shared_fields(shared), encoding, table) as (lines, out):
         work = BatchRun(settings, lines, out, window=window, drop_stale=drop_stale)
         num_failed = signals.run(work.run(num_drafts=drafts))
     if num_failed:

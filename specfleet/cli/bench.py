@@ -55,6 +55,9 @@ def bench(
         Option(min=0, max=10**6, help="At each concurrency, cycling the workload. Default: all."),
     ] = None,
     max_tokens: Annotated[int | None, Option(min=1, help="A cap for every request.")] = None,
+    cache_salt: Annotated[
+        str | None, Option(help="For requests that give none. Default: a new one for each.")
+    ] = None,
     repeats: Annotated[int, Option(min=1, max=1000, help="Times to do it all.")] = 1,
     prefix: Annotated[
         int | None,
@@ -79,7 +82,7 @@ def bench(
     if load:
         _report_saved(load, baseline, reporter)
         return
-    chosen = read_workload(workload, max_tokens)
+    chosen = read_workload(workload, max_tokens, cache_salt)
     plan = RunPlan(
         workload=chosen,
         modes=read_modes(modes),

@@ -42,7 +42,7 @@ def config(
 
 def _shown(name: str, value: object) -> object:
     """Hides the secrets in a value, since people paste this output into bug reports."""
-    if value and (name == "api_key" or name.endswith("HEADERS")):
+    if value and (name in ("api_key", "gateway.api_keys") or name.endswith("HEADERS")):
         return _HIDDEN
     if isinstance(value, str) and name.endswith(("redis_url", "ENDPOINT")) and "://" in value:
         try:

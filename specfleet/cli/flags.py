@@ -16,7 +16,7 @@ Flags = dict[str, tuple[str, str]]  # from a setting to its flag and help
 Command = Callable[..., None]
 
 # Options that several commands have.
-Drafts = Annotated[int, typer.Option(min=0, help="Draft workers to start; 0 decodes plainly.")]
+Drafts = Annotated[int, typer.Option(min=0, help="Draft workers to start; 0 for no drafter.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON object.")]
 PlotFile = Annotated[
     Path | None, typer.Option(metavar="FILE", help="Also draw it, to a .png, .svg or .pdf.")
@@ -24,6 +24,8 @@ PlotFile = Annotated[
 PrivateDrafts = Annotated[int, typer.Option(min=0, help="Draft workers of a private fleet.")]
 
 log = structlog.get_logger()
+
+_MODEL_HELP = "A hub name, a folder, a .gguf file, or REPO:TYPE for GGUF on the hub."
 
 SHARED: Flags = {
     "redis_url": ("--redis-url", "The Redis to use, such as redis://localhost:6379."),
@@ -37,11 +39,15 @@ TELEMETRY: Flags = {
     "metrics_host": ("--metrics-host", "The address that /metrics is served on."),
 }
 TARGET_MODEL: Flags = {
-    "target.model_name": ("--target-model", "A hub name or a folder."),
+    "target.model_name": ("--target-model", _MODEL_HELP),
     "target.revision": ("--target-revision", "A branch, tag or commit on the hub."),
     "target.served_model_name": ("--served-model-name", "The name that clients see."),
     "target.chat_template": ("--chat-template", "A Jinja template, or its file."),
     "target.max_context": ("--max-context", "Serve a shorter context than the model's."),
+}
+DRAFT_MODEL: Flags = {
+    "draft.model_name": ("--draft-model", "auto, none, or the name of a small model or a head."),
+    "draft.revision": ("--draft-revision", "A branch, tag or commit on the hub."),
 }
 ORCHESTRATOR: Flags = {
     **TARGET_MODEL,
@@ -53,17 +59,22 @@ ORCHESTRATOR: Flags = {
     "orchestrator.max_tree_nodes": ("--max-tree-nodes", "The largest tree to verify."),
     "orchestrator.max_jump_tokens": ("--max-jump-tokens", "The most tokens in one jump."),
     "orchestrator.lookup": ("--lookup", "true or false: draft from earlier text."),
+    "orchestrator.memory_tokens": ("--memory-tokens", "Earlier answers to draft from; 0 is off."),
+    "orchestrator.memory_shared": ("--memory-shared", "true: even without a tenant or salt."),
+}
+CACHE: Flags = {
+    "cache_dir": ("--cache-dir", "Where packed weights are kept for the next start."),
+    "cache_gb": ("--cache-gb", "The most that they may take; 0 keeps none."),
 }
 
 
 def _worker_flags(role: str, kernels: str) -> Flags:
     return {
-        f"{role}.model_name": (f"--{role}-model", "A hub name or a folder."),
-        f"{role}.revision": (f"--{role}-revision", "A branch, tag or commit on the hub."),
         f"{role}.device": (f"--{role}-device", "auto, cpu, cuda or cuda:N."),
         f"{role}.dtype": (f"--{role}-dtype", "auto, float32, bfloat16 or float16."),
         f"{role}.kernel": (f"--{role}-kernel", f"auto, native, {kernels}, onednn or portable."),
         f"{role}.threads": (f"--{role}-threads", "CPU threads for each worker."),
+        f"{role}.kv_dtype": (f"--{role}-kv-dtype", "auto, float32 or float16."),
         f"{role}.kv_cache_gb": (f"--{role}-kv-cache-gb", "Memory for each worker's KV cache."),
         f"{role}.kv_cache_fraction": (f"--{role}-kv-cache-fraction", "Or a share of what is free."),
         f"{role}.attention": (f"--{role}-attention", "auto, paged or portable."),
@@ -73,24 +84,38 @@ def _worker_flags(role: str, kernels: str) -> Flags:
 
 TARGET: Flags = {
     **TARGET_MODEL,
-    **_worker_flags("target", "fp16"),
+    **_worker_flags("target", "triton, fp16"),
+    "target.quantize": ("--target-quantize", "int8 or int4: quantise a dense model as it loads."),
+    "target.lora": ("--target-lora", "A PEFT adapter to merge in: a hub name or a folder."),
     "target.tensor_parallel": ("--tensor-parallel", "Split each target over this many GPUs."),
+    "target.same_bits": ("--same-bits", "false: on a GPU, let a batch change the rounding."),
+    **DRAFT_MODEL,  # it runs a head
+    **CACHE,
     **TELEMETRY,
 }
 DRAFT: Flags = {
-    **_worker_flags("draft", "int8, fp16"),
+    **DRAFT_MODEL,
+    **_worker_flags("draft", "triton, int8, fp16"),
+    "draft.quantize": ("--draft-quantize", "auto, none, int8 or int4."),
     "target.model_name": TARGET_MODEL["target.model_name"],
+    "target.revision": TARGET_MODEL["target.revision"],
+    **CACHE,
     **TELEMETRY,
 }
 FLEET: Flags = ORCHESTRATOR | TARGET | DRAFT
-GATEWAY: Flags = {
+_HTTP: Flags = {
     "gateway.host": ("--host", "The address that the gateway listens on."),
     "gateway.port": ("--port", "The gateway's port."),
+    "gateway.cors_origins": ("--cors-origins", "Origins that a browser may call from, by commas."),
+}
+GATEWAY: Flags = {
+    **_HTTP,
+    "gateway.namespaces": ("--namespaces", "Several fleets to serve, chosen by model, by commas."),
     **TELEMETRY,
 }
 UP: Flags = {
     **FLEET,
-    **GATEWAY,
+    **_HTTP,
     "data_dir": ("--data-dir", "Where the private Redis keeps requests and results."),
 }
 

@@ -1,4 +1,4 @@
-"""`specfleet top`: members, load, acceptance and running requests, live."""
+"""`specfleet top`: members, load, what limits the speed, and running requests, live."""
 
 import asyncio
 import os
@@ -8,6 +8,7 @@ import time
 import tty
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from datetime import timedelta
 from itertools import zip_longest
 from typing import Annotated
 
@@ -21,12 +22,14 @@ from specfleet.cli.flags import with_settings
 from specfleet.console.status import read_status
 from specfleet.console.terminal import plain_console, plain_table, printable
 from specfleet.local import signals
+from specfleet.trace.explanation import explain
 from specfleet_common.errors import first_line
 from specfleet_common.redis.connection import connect
 from specfleet_common.redis.retries import TRANSIENT
 from specfleet_common.redis.streams import Streams
 from specfleet_common.settings import Settings
 from specfleet_common.telemetry.live import LiveRequest, LiveView, read_views
+from specfleet_common.telemetry.profile import Profile
 
 _DEPTHS_SHOWN = 8
 
@@ -37,7 +40,7 @@ def top(
     interval: Annotated[float, Option(min=0.1, max=3600, help="Seconds between updates.")] = 1.0,
     once: Annotated[bool, Option("--once", help="Print one view, as a pipe gets.")] = False,
 ) -> None:
-    """Watch the fleet's members, load, acceptance and running requests. q ends it."""
+    """Watch the fleet's members, its requests, and what limits their speed. q ends it."""
     with suppress(signals.Stopped):
         signals.run(_top(settings, interval, once=once))
 
@@ -64,6 +67,7 @@ async def read_screen(streams: Streams) -> RenderableType:
     parts: list[RenderableType] = [Text(status.headline(), style="bold")]
     if views:
         parts += map(Text, _rates(views))
+        parts += ["", *_explanation(views)]
     if status.members:
         parts += ["", status.member_table()]
     if requests := [request for view in views for request in view.requests]:
@@ -77,8 +81,7 @@ def _rates(views: list[LiveView]) -> Iterator[str]:
     rounds = sum(view.rounds_per_s for view in views)
     offered = [sum(counts) for counts in zip_longest(*(v.offered for v in views), fillvalue=0)]
     accepted = [sum(counts) for counts in zip_longest(*(v.accepted for v in views), fillvalue=0)]
-    a_round = f", {tokens / rounds:.1f} tokens a round" if rounds else ""
-    yield f"{num_running} running, {tokens:.1f} tokens/s{a_round}"
+    yield f"{num_running} running, {tokens:.1f} tokens/s, {rounds:.1f} rounds/s"
     by_depth = [
         f"{depth + 1}:{_share(accepted[depth], count)}"
         for depth, count in enumerate(offered[:_DEPTHS_SHOWN])
@@ -86,6 +89,23 @@ def _rates(views: list[LiveView]) -> Iterator[str]:
     ]
     depths = f", by depth {' '.join(by_depth)}" if by_depth else ""
     yield f"accepted {_share(sum(accepted), sum(offered))}{depths}"
+
+
+def _explanation(views: list[LiveView]) -> Iterator[RenderableType]:
+    """Explains the busy orchestrators' requests together, or else the last that any had."""
+    if num_earlier := sum(view.profile is None for view in views):
+        which = f"{num_earlier} of {len(views)} orchestrators"
+        yield Text(f"no times from {which}: an earlier release does not report them")
+    known = [view for view in views if view.profile and view.profile.total_s > 0]
+    if not known:
+        if num_earlier < len(views):
+            yield Text("idle: send a request to see where its time goes")
+        return
+    if idle_s := min(view.idle_s for view in known):
+        yield Text(f"idle for {timedelta(seconds=round(idle_s))}; before that:")
+    latest = [view for view in known if view.idle_s == idle_s]
+    profile = Profile.total(view.profile for view in latest if view.profile)
+    yield explain(profile, max(latest, key=lambda view: view.tokens_per_s).setup)
 
 
 def _request_table(requests: list[LiveRequest]) -> Table:

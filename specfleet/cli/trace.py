@@ -36,7 +36,7 @@ def trace(
     ] = None,
     output: Annotated[Path | None, Option("--output", "-o", help="Write to this file.")] = None,
 ) -> None:
-    """List the requests in a trace file, show one's timeline, or export the spans."""
+    """List a trace file's requests or one's timeline, with what limited them; or export it."""
     from specfleet.trace import exports, reading, timeline
 
     if not (file := file or settings.trace_file):

@@ -76,11 +76,12 @@ def _directions(settings: Settings, folder: Path | None) -> str:
     namespace = settings.namespace
     where = f"--redis-url {url}" + (f" --namespace {namespace}" if namespace != "specfleet" else "")
     host, port = settings.gateway.host, settings.gateway.port
-    gateway = f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
+    gateway = f"http://{f'[{host}]' if ':' in host else host}:{port}"
     kept = f"\nRequests and results are kept in {folder}" if folder else ""
     return f"""
 The fleet is ready on {url} (Ctrl-C stops it).
-OpenAI clients can use {gateway}{kept}
+The playground is at {gateway}/
+OpenAI clients can use {gateway}/v1 and Anthropic's {gateway}{kept}
 
   specfleet generate {where} 'Why is the sky blue?'
   specfleet status {where}

@@ -41,7 +41,7 @@ class Delivered:
         known = self._token_ids[at : at + len(ids)]
         self._check(known, ids[: len(known)])
         self._token_ids += ids[len(known) :]
-        names = ("token_ids", "logprobs", "text", "reasoning")
+        names = ("token_ids", "logprobs", "prompt_logprobs", "origins", "text", "reasoning")
         piece = {name: self._rest(name, part) for name in names if (part := getattr(event, name))}
         piece["tool_calls"] = list(filter(None, map(self._new_call, event.tool_calls)))
         return replace(event, **piece) if any(piece.values()) else None

@@ -16,7 +16,13 @@ class Fields(TypedDict, total=False):
     messages: Sequence[Object] | None
     prompt_token_ids: Sequence[int] | None
     chat_template_kwargs: Object | None
+    continue_final_message: bool | None
+    add_generation_prompt: bool | None
+    add_special_tokens: bool | None
+    return_prompt: bool | None
+    tokenize_only: bool | None
     max_tokens: int | None
+    clip_max_tokens: bool | None
     min_tokens: int | None
     stop: str | Sequence[str] | None
     stop_token_ids: Sequence[int] | None
@@ -32,6 +38,8 @@ class Fields(TypedDict, total=False):
     logit_bias: Mapping[int, float] | Mapping[str, float] | None
     logprobs: bool | None
     top_logprobs: int | None
+    prompt_logprobs: int | None
+    return_origins: bool | None
     response_format: Object | None
     regex: str | None
     choice: Sequence[str] | None
@@ -40,6 +48,7 @@ class Fields(TypedDict, total=False):
     tools: Sequence[Object] | None
     tool_choice: str | Object | None
     parallel_tool_calls: bool | None
+    prediction: str | Object | None
     speculation: Literal["auto", "off"] | None
     jump_forward: Literal["exact", "respell", "off"] | None
     verification: Literal["match", "rejection"] | None
@@ -47,7 +56,10 @@ class Fields(TypedDict, total=False):
     model: str | None
     timeout_s: float | None
     reply_to: str | None
+    tenant: str | None
+    priority: int | None
     cache_salt: str | None
+    store: bool | None
     traceparent: str | None
     metadata: Any
 

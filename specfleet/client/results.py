@@ -21,6 +21,8 @@ class Piece:
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     logprobs: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    prompt_logprobs: list[dict[str, Any]] = field(default_factory=list, repr=False)
+    origins: list[dict[str, Any]] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,6 +31,9 @@ class Result(Piece):
 
     id: str
     finish_reason: str
+    stop_string: str = field(default="", repr=False)
+    prompt_token_ids: list[int] | None = field(default=None, repr=False)
+    prompt_text: str | None = field(default=None, repr=False)
     usage: dict[str, Any]
     stats: dict[str, Any] = field(repr=False)
     seed: int

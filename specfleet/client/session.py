@@ -12,7 +12,7 @@ from weakref import WeakSet
 from redis.exceptions import RedisError
 
 from specfleet.client.multiplex import Multiplexer
-from specfleet.client.remote_request import RemoteRequest
+from specfleet.client.remote_request import RemoteRequest, add_cancel
 from specfleet_common.errors import RequestError
 from specfleet_common.grammar.constraint import translate
 from specfleet_common.protocol.entry import read_request
@@ -51,6 +51,7 @@ class Session:
         self._multiplexer = Multiplexer(streams, pause_s)
         self._remotes: WeakSet[RemoteRequest] = WeakSet()
         self._cancels: set[asyncio.Task[None]] = set()
+        self._fleet_read: asyncio.Task[bytes | None] | None = None
 
     async def __aenter__(self) -> Self:
         return self
@@ -63,6 +64,8 @@ class Session:
             await asyncio.wait(self._cancels, timeout=_GOODBYE_S)
         for task in self._cancels:
             task.cancel()
+        if self._fleet_read:
+            self._fleet_read.cancel()
 
     async def send(
         self, request: Mapping[str, Any], *, bulk: bool = False, keep: bool = False
@@ -89,20 +92,34 @@ class Session:
 
     async def cancel(self, request_id: str) -> None:
         """Raises RequestError if Redis stays away."""
-        add = partial(self.streams.redis.xadd, self.streams.keys.cancel, {"id": request_id})
-        await with_retries(add, self._patience_s)
+        for remote in self._remotes:
+            remote.is_cancelled |= remote.id == request_id
+        await with_retries(partial(add_cancel, self.streams, request_id), self._patience_s)
 
     async def fleet(self) -> dict[str, Any] | None:
-        """Gives the fleet's public record, or None if no orchestrator is up. Raises RedisError."""
-        text = await self.streams.redis.get(self.streams.keys.fleet)
+        """Gives the fleet's public record, or None if no orchestrator is up. Raises RedisError.
+
+        Callers that come at once share one read, so that a rush does not queue for connections.
+        """
+        if self._fleet_read is None or self._fleet_read.done():
+            self._fleet_read = asyncio.create_task(self._read_fleet())
+            # Its callers may all have left by the time that it fails.
+            self._fleet_read.add_done_callback(lambda read: read.cancelled() or read.exception())
+        text = await asyncio.shield(self._fleet_read)
         return json.loads(text) if text else None
+
+    async def _read_fleet(self) -> bytes | None:
+        text: bytes | None = await self.streams.quick.run("GET", self.streams.keys.fleet)
+        if text is None:
+            await self.streams.check_primary()
+        return text
 
     def _cancel_soon(self, request_id: str) -> None:
         """Cancels in a task of its own, because the caller's may be cancelled at every await."""
 
         async def try_to_cancel() -> None:
             with suppress(RequestError, RedisError):
-                await self.cancel(request_id)
+                await with_retries(partial(add_cancel, self.streams, request_id), self._patience_s)
 
         self._cancels.add(task := asyncio.create_task(try_to_cancel()))
         task.add_done_callback(self._cancels.discard)

@@ -1,5 +1,6 @@
 """The files that users name: read however their editor saved them, and failing in one line."""
 
+import codecs
 import io
 import json
 import re
@@ -10,8 +11,18 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from specfleet_common.errors import FatalError, first_line
+from specfleet_common.errors import FatalError, first_line, quote
 
+# UTF-32's first, since it starts as UTF-16's does.
+MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32-le",
+    codecs.BOM_UTF32_BE: "utf-32-be",
+    codecs.BOM_UTF16_LE: "utf-16-le",
+    codecs.BOM_UTF16_BE: "utf-16-be",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+_NAME_IT = "save the file as UTF-8, or name its encoding, as in --encoding cp1252"
 _WRAPPER = {"schema", "name", "description", "strict"}
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BLANKS = re.compile(r"\s*")
@@ -29,12 +40,44 @@ def read_text(file: Path | None) -> str:
         return text.read()
 
 
-def read_json_lines(file: Path | None) -> Iterator[tuple[int, Any]]:
+def read_lines(file: Path | None) -> Iterator[str]:
+    """Yields each line as it comes, without its ending."""
+    with _open(file, errors="strict", newline=None) as text:
+        yield from (line.removesuffix("\n") for line in text)
+
+
+@contextmanager
+def open_text(
+    file: Path | None,
+    encoding: str | None,
+    *,
+    name: str,
+    errors: str = "strict",
+    newline: str | None = "",
+) -> Iterator[io.TextIOWrapper]:
+    """Opens a file of a command that has `--encoding`. A byte-order mark beats that flag."""
+    try:
+        with _decoded(file, encoding or "utf-8", errors, newline) as text:
+            yield text
+    except UnicodeDecodeError as error:
+        before = error.object[: error.start][-30:].decode(error.encoding, "ignore")
+        place = f"at the byte {error.object[error.start]:#04x} after {quote(before)}"
+        raise FatalError(f"{name} is not {encoding or 'UTF-8'} {place}; {_NAME_IT}") from None
+    except UnicodeError as error:
+        raise FatalError(f"{name} is not {encoding}: {error}; {_NAME_IT}") from None
+
+
+def byte_order_mark(start: bytes) -> bytes:
+    return next(filter(start.startswith, MARKS), b"")
+
+
+def read_json_lines(file: Path | None, encoding: str | None = None) -> Iterator[tuple[int, Any]]:
     """Yields each value with its line number, or a ValueError for one that cannot be read.
 
     An array, or objects spread over several lines, is read whole, and its items are numbered.
     """
-    with _open(file, errors="surrogateescape", newline=None) as text:
+    name = _name(file)
+    with open_text(file, encoding, name=name, errors="surrogateescape", newline=None) as text:
         # Files joined by `cat` have a byte-order mark at each seam.
         lines: Iterator[tuple[int, str]] = enumerate((ln.lstrip("\ufeff") for ln in text), 1)
         number, first = next(((n, line) for n, line in lines if line.strip()), (1, ""))
@@ -42,7 +85,7 @@ def read_json_lines(file: Path | None) -> Iterator[tuple[int, Any]]:
         if first.strip() == "{" or first.lstrip().startswith("["):
             rest = list(lines)
             document = "\n" * (number - 1) + "".join(line for _, line in rest)
-            if (items := _read_document(document, _name(file))) is not None:
+            if (items := _read_document(document, name)) is not None:
                 yield from enumerate(items, 1)
                 return
             lines = iter(rest)
@@ -82,19 +125,28 @@ def fatal_on_os_error(failure: str) -> Iterator[None]:
 @contextmanager
 def _open(file: Path | None, *, errors: str, newline: str | None) -> Iterator[io.TextIOWrapper]:
     try:
-        with file.open("rb") if file else open(sys.stdin.fileno(), "rb", closefd=False) as data:
-            encoding = "utf-16" if data.peek(2)[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
-            with io.TextIOWrapper(data, encoding, errors, newline) as text:
-                yield text
-    except OSError as error:
-        raise FatalError(f"cannot read {_name(file)}: {error.strerror}") from None
+        with _decoded(file, "utf-8", errors, newline) as text:
+            yield text
     except UnicodeDecodeError as error:
         raise FatalError(f"{_name(file)} is not {error.encoding} at byte {error.start}") from None
 
 
+@contextmanager
+def _decoded(
+    file: Path | None, encoding: str, errors: str, newline: str | None
+) -> Iterator[io.TextIOWrapper]:
+    with (
+        fatal_on_os_error(f"cannot read {_name(file)}"),
+        file.open("rb") if file else open(sys.stdin.fileno(), "rb", closefd=False) as data,
+    ):
+        mark = data.read(len(byte_order_mark(data.peek(4))))
+        with io.TextIOWrapper(data, MARKS.get(mark, encoding), errors, newline) as text:
+            yield text
+
+
 def _read_line(line: str) -> Any:
     if found := _UNDECODED.search(line):
-        return ValueError(f"is not UTF-8 at column {found.start() + 1}; save the file as UTF-8")
+        return ValueError(f"is not UTF-8 at column {found.start() + 1}; {_NAME_IT}")
     try:
         return json.loads(line.rstrip().removesuffix(","))
     except json.JSONDecodeError as error:
@@ -119,7 +171,7 @@ def _read_document(text: str, name: str) -> list[Any] | None:
         return None
     if found := _UNDECODED.search(text):
         number = text.count("\n", 0, found.start()) + 1
-        raise FatalError(f"{name} is not UTF-8 at line {number}; save it as UTF-8")
+        raise FatalError(f"{name} is not UTF-8 at line {number}; {_NAME_IT}")
     if isinstance(values[0], list):
         return values[0] if len(values) == 1 else None
     return values

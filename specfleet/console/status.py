@@ -38,10 +38,13 @@ class FleetStatus:
         table.columns[0].no_wrap = True
         for member in self.members:
             runs_on = f"{member.device} {member.kernel}", str(member.tuning)
+            head = f", with the head {member.head}" if member.head else ""
+            if member.head == member.model.name:
+                head = ", with its own head"
             table.add_row(
                 printable(member.name),
                 str(member.pid),
-                printable(member.model.name),
+                printable(member.model.name + head),
                 printable(", ".join(filter(None, runs_on))),
                 str(member.load),
                 f"{1 - member.free_kv_tokens / member.kv_tokens:.1%}" if member.kv_tokens else "",

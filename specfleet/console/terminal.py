@@ -1,5 +1,6 @@
-"""Tables for a terminal, in which names and ids stay text."""
+"""Output for a terminal, in which names, ids and answers stay text."""
 
+import re
 import sys
 
 from rich import box
@@ -8,6 +9,7 @@ from rich.table import Column, Table
 
 # A pipe has no width, and a folded line would hide from grep.
 _PIPE_WIDTH = 400
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def plain_console() -> Console:
@@ -31,3 +33,8 @@ def plain_table(*headings: str) -> Table:
 def printable(text: str) -> str:
     """Escapes the characters that could command a terminal."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def harmless(text: str) -> str:
+    """As `printable`, for an answer: its lines, tabs, spaces and joined emoji stay."""
+    return _CONTROL.sub(lambda match: repr(match[0])[1:-1], text.replace("\r\n", "\n"))

@@ -1,30 +1,23 @@
-"""What a gateway shows of itself: metrics, health, and a span for each call."""
+"""What a gateway shows of itself: metrics, and a span for each call."""
 
-import json
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import structlog
 from opentelemetry.trace import INVALID_SPAN, Span, SpanKind, StatusCode, Tracer
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from specfleet_common.redis.streams import Streams
-from specfleet_common.settings import Settings
-from specfleet_common.telemetry.monitoring import SECONDS, Monitor
+from specfleet_common.telemetry.monitoring import SECONDS
 from specfleet_common.telemetry.tracing import context_of, trace_id_of, traceparent_of
 
 
 class GatewayObserver:
     """An ASGI app around another. Handlers find `request.state.traceparent` on every POST."""
 
-    def __init__(self, app: ASGIApp, settings: Settings, tracer: Tracer) -> None:
-        self.monitor = Monitor(settings, "gateway")
+    def __init__(self, app: ASGIApp, registry: CollectorRegistry, tracer: Tracer) -> None:
         self._app = app
         self._tracer = tracer
-        registry = self.monitor.registry
         self._calls = Counter(
             "specfleet_http_requests", "Calls answered.", ["route", "status"], registry=registry
         )
@@ -36,11 +29,6 @@ class GatewayObserver:
             buckets=SECONDS,
         )
         self._open = Gauge("specfleet_http_requests_open", "Calls in progress.", registry=registry)
-
-    @contextmanager
-    def running(self) -> Iterator[None]:
-        with self.monitor.serving(_fleet_is_ready):
-            yield
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -82,8 +70,3 @@ def _end(span: Span, route: str, status: int) -> None:
     if status >= 500:
         span.set_status(StatusCode.ERROR)
     span.end()
-
-
-async def _fleet_is_ready(streams: Streams) -> str | None:
-    fleet = json.loads(await streams.redis.get(streams.keys.fleet) or "{}")
-    return None if fleet.get("ready") else "the fleet has no orchestrator or no target"

@@ -18,7 +18,7 @@ def describe_body(endpoint: type[Endpoint[Any]]) -> Json:
     body = endpoint.body_type
     model = create_model(body.__name__, __base__=body, __doc__=None, **fields)
     schema = model.model_json_schema()
-    definitions = schema.pop("$defs")
+    definitions = schema.pop("$defs", {})
 
     def inline(value: Any) -> Any:
         if isinstance(value, list):

@@ -2,72 +2,57 @@
 
 import asyncio
 import time
+from collections import deque
+from collections.abc import AsyncIterator, Callable
 from contextlib import suppress
 from typing import Self
 
-from redis.exceptions import RedisError
-
 from specfleet.client.remote_request import RemoteRequest
 from specfleet.client.session import Session
-from specfleet_common.errors import RequestError, first_line
-from specfleet_common.protocol.events import DoneEvent, ErrorEvent, Event, Json
-from specfleet_common.protocol.member import is_ready
-from specfleet_common.redis.registry import Registry
+from specfleet.gateway.readiness import check_ready
+from specfleet_common.errors import RequestError
+from specfleet_common.protocol.events import DoneEvent, ErrorEvent, Event, Json, StartEvent
 
 # A call outlasts a restart of Redis or of any role, but not a fleet that stays away.
 PATIENCE_S = 60.0
-_REDIS_WAIT_S = 5.0
-_JOINING_POLLS, _POLL_S = 20, 0.1
-
-
-async def read_fleet(session: Session) -> Json:
-    try:
-        async with asyncio.timeout(_REDIS_WAIT_S):
-            fleet = await session.fleet()
-    except (RedisError, TimeoutError) as error:
-        raise RequestError("unavailable", f"cannot use Redis: {first_line(error)}") from None
-    if fleet is None:
-        raise RequestError("unavailable", "no orchestrator is running")
-    return fleet
-
-
-async def check_ready(session: Session) -> None:
-    """Raises unless a request would be served. It waits for a target that has just joined."""
-    if (await read_fleet(session))["ready"]:
-        return
-    for _ in range(_JOINING_POLLS):
-        with suppress(RedisError):
-            if not is_ready(await Registry(session.streams).members()):
-                break
-        await asyncio.sleep(_POLL_S)
-        if (await read_fleet(session))["ready"]:
-            return
-    raise RequestError("unavailable", "no target worker is ready")
 
 
 class Relay:
-    """The requests of one call, with their events merged into one queue."""
+    """The requests of one call, with their events merged into one queue.
 
-    def __init__(self, session: Session, size: int, closing: asyncio.Event) -> None:
+    Iterating gives each event with the index of its request, or raises the first failure of any.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        size: int,
+        closing: asyncio.Event,
+        reword: Callable[[RequestError], RequestError] = lambda error: error,
+    ) -> None:
+        self.remotes: list[RemoteRequest] = []
         self._dones: list[DoneEvent | None] = [None] * size
         self._session = session
+        self._reword = reword
         # Bounded, so that what a slow reader has not taken stays in Redis.
         self._events: asyncio.Queue[tuple[int, Event | Exception]] = asyncio.Queue(size)
-        self._readers: list[tuple[RemoteRequest, asyncio.Task[None]]] = []
-        self._watcher = asyncio.create_task(self._fail_on(closing))
+        self._early: deque[tuple[int, Event]] = deque()
+        self._tasks = [asyncio.create_task(self._fail_on(closing))]
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._watcher.cancel()
-        for remote, reader in self._readers:
-            reader.cancel()
+        for task in self._tasks:
+            task.cancel()
+        for remote in self.remotes:
             remote.close()
 
-    @property
-    def is_done(self) -> bool:
-        return all(self._dones)
+    async def __aiter__(self) -> AsyncIterator[tuple[int, Event]]:
+        while self._early:
+            yield self._early.popleft()
+        while not all(self._dones):
+            yield await self.next_event()
 
     @property
     def dones(self) -> list[DoneEvent]:
@@ -77,15 +62,31 @@ class Relay:
         remote = await self._session.send(request)
         if remote.failure:  # each further choice would wait as long for Redis
             raise remote.failure
-        self._readers.append((remote, asyncio.create_task(self._read(len(self._readers), remote))))
+        self.follow(remote)
+
+    def follow(self, remote: RemoteRequest) -> None:
+        self._tasks.append(asyncio.create_task(self._read(len(self.remotes), remote)))
+        self.remotes.append(remote)
+
+    async def until_started(self) -> None:
+        """Waits for every `start`. The events so far are kept for the iteration."""
+        num_waiting = len(self._dones)
+        while num_waiting:
+            self._early.append(await self.next_event())
+            num_waiting -= isinstance(self._early[-1][1], StartEvent)
+        # OpenAI's own client takes the choices to open in the order of their indices.
+        self._early = deque(sorted(self._early, key=lambda pair: pair[0]))
+
+    async def forget(self) -> None:
+        for remote in self.remotes:
+            await asyncio.shield(remote.forget())  # the caller has its answer, and may hang up
 
     async def next_event(self) -> tuple[int, Event]:
-        """Gives an event with the index of its request, or raises the first failure of any."""
         index, event = await self._next_while_served()
         if isinstance(event, Exception):
             raise event
         if isinstance(event, ErrorEvent):
-            raise event.as_error()
+            raise self._reword(event.as_error())
         if isinstance(event, DoneEvent):
             self._dones[index] = event
         return index, event

@@ -1,21 +1,20 @@
-"""Answers one call over HTTP, whole or as server-sent events, for as long as its caller listens."""
+"""Answers over HTTP, whole or as server-sent events, for as long as the caller listens."""
 
 import asyncio
-import json
-import uuid
-from collections.abc import AsyncIterator
-from typing import Any
+from collections.abc import AsyncIterator, Awaitable, Callable
 
+from starlette.datastructures import Headers
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from specfleet.client.session import Session
-from specfleet.gateway.answers import Answer, error_answer
-from specfleet.gateway.endpoints.base import Endpoint
-from specfleet.gateway.relay import Relay
+from specfleet.gateway.endpoints.errors import HttpError
+from specfleet.gateway.endpoints.messages.endpoint import MessagesEndpoint
 from specfleet_common.errors import RequestError
-from specfleet_common.protocol.events import Event, Json, StartEvent
 
+Respond = Callable[[Response], Awaitable[None]]
+
+# Clients and proxies give up on a stream that is silent for a minute or so.
+KEEP_ALIVE_S = 10.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -23,26 +22,46 @@ _STREAM_HEADERS = [
 ]
 
 
-def error_response(error: RequestError) -> Response:
-    status, body = error_answer(error)
-    return JSONResponse(body, status, {"retry-after": "1"} if error.retryable else None)
+def is_anthropic(scope: Scope) -> bool:
+    """Whether a call is in Anthropic's dialect. Both have `/v1/models`, so there a header tells."""
+    is_models = scope["path"].startswith("/v1/models")
+    has_header = "anthropic-version" in Headers(scope=scope)
+    return scope["path"].startswith(MessagesEndpoint.path) or (is_models and has_header)
 
 
-class CallResponse(Response):
-    """The response to one call. Its status waits until every request has started, or one failed."""
+def error_response(scope: Scope, error: HttpError | RequestError) -> Response:
+    refusal = error if isinstance(error, HttpError) else HttpError.of(error)
+    status, body = refusal.for_anthropic() if is_anthropic(scope) else refusal.for_openai()
+    headers = {"www-authenticate": "Bearer"} if status == 401 else {}
+    if isinstance(error, RequestError) and error.retryable:
+        headers["retry-after"] = "1"
+    return JSONResponse(body, status, headers)
 
-    def __init__(
-        self, session: Session, call: Endpoint[Any], traceparent: str | None, closing: asyncio.Event
-    ) -> None:
+
+def json_response(data: bytes) -> Response:
+    return Response(data, media_type="application/json")
+
+
+class WhileListening(Response):
+    """Runs `work`, which gives the real response to its argument. A hang-up cancels it."""
+
+    def __init__(self, call_id: str, work: Callable[[Respond], Awaitable[None]]) -> None:
         super().__init__()
-        self._session = session
-        self._call = call
-        self._traceparent = traceparent
-        self._closing = closing
-        self._id = uuid.uuid4().hex
+        self._call_id = call_id
+        self._work = work
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        answering = asyncio.create_task(self._answer(scope, receive, send))
+        async def respond(response: Response) -> None:
+            response.headers["x-request-id"] = response.headers["request-id"] = self._call_id
+            await response(scope, receive, send)
+
+        async def answer() -> None:
+            try:
+                await self._work(respond)
+            except RequestError as error:
+                await respond(error_response(scope, error))
+
+        answering = asyncio.create_task(answer())
         hang_up = asyncio.create_task(_hang_up(receive))
         try:
             await asyncio.wait([answering, hang_up], return_when=asyncio.FIRST_COMPLETED)
@@ -53,65 +72,39 @@ class CallResponse(Response):
         if not answering.cancelled():
             answering.result()
 
-    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
-        requests = self._call.requests
+
+class EventStream(Response):
+    """Server-sent events, with `keep_alive` in each long silence."""
+
+    def __init__(self, events: AsyncIterator[bytes], keep_alive: bytes) -> None:
+        super().__init__()
+        self.raw_headers = list(_STREAM_HEADERS)
+        self._events = events
+        self._keep_alive = keep_alive
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        is_silent = True
+
+        async def write(data: bytes) -> None:
+            await send({"type": "http.response.body", "body": data, "more_body": True})
+
+        async def break_silences() -> None:
+            nonlocal is_silent
+            while self._keep_alive:
+                is_silent = True
+                await asyncio.sleep(KEEP_ALIVE_S)
+                if is_silent:
+                    await write(self._keep_alive)
+
+        await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+        keeping_alive = asyncio.create_task(break_silences())
         try:
-            with Relay(self._session, len(requests), self._closing) as relay:
-                for index, request in enumerate(requests):
-                    request_id = f"{self._id}.{index}" if index else self._id
-                    await relay.send({"traceparent": self._traceparent, "id": request_id} | request)
-                early = await self._until_started(relay)
-                start = early[0][1]
-                assert isinstance(start, StartEvent)
-                answer = Answer(self._call, self._id, start)
-                if self._call.body.stream:
-                    await _send_events(send, self._id, self._chunks(relay, answer, early))
-                    return
-                while not relay.is_done:
-                    await relay.next_event()
-            response: Response = JSONResponse(answer.whole(relay.dones))
-        except RequestError as error:
-            response = error_response(self._call.reword(error))
-        response.headers["x-request-id"] = self._id
-        await response(scope, receive, send)
-
-    async def _until_started(self, relay: Relay) -> list[tuple[int, Event]]:
-        events = []
-        num_waiting = len(self._call.requests)
-        while num_waiting:
-            events.append(await relay.next_event())
-            num_waiting -= isinstance(events[-1][1], StartEvent)
-        # OpenAI's own client takes the choices to open in the order of their indices.
-        return sorted(events, key=lambda pair: pair[0])
-
-    async def _chunks(
-        self, relay: Relay, answer: Answer, early: list[tuple[int, Event]]
-    ) -> AsyncIterator[Json | None]:
-        for index, event in early:
-            yield answer.chunk(index, event)
-        try:
-            while not relay.is_done:
-                yield answer.chunk(*await relay.next_event())
-        except RequestError as error:
-            yield error_answer(self._call.reword(error))[1]
-            return
-        if self._call.body.stream_options.include_usage:
-            yield answer.usage_chunk(relay.dones)
-
-
-async def _send_events(send: Send, request_id: str, chunks: AsyncIterator[Json | None]) -> None:
-    async def send_data(data: str) -> None:
-        body = f"data: {data}\n\n".encode()
-        await send({"type": "http.response.body", "body": body, "more_body": True})
-
-    headers = [*_STREAM_HEADERS, (b"x-request-id", request_id.encode())]
-    await send({"type": "http.response.start", "status": 200, "headers": headers})
-    async for chunk in chunks:
-        if chunk:
-            # In ASCII, because some clients also split lines at U+2028 and the like.
-            await send_data(json.dumps(chunk, separators=(",", ":")))
-    await send_data("[DONE]")
-    await send({"type": "http.response.body"})
+            async for event in self._events:
+                is_silent = False
+                await write(event)
+        finally:
+            keeping_alive.cancel()
+        await send({"type": "http.response.body"})
 
 
 async def _hang_up(receive: Receive) -> None:

@@ -9,9 +9,14 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from specfleet.local.signals import CHILD_VARIABLE
+from specfleet_common.errors import FatalError
 
 _STOP_S = 5.0
 _MIN_PAUSE_S, _MAX_PAUSE_S = 0.25, 30.0
+
+
+class ChildFailedError(FatalError):
+    """A child's failure. The child has printed why it ended, so there is nothing to add."""
 
 
 class Child:
@@ -39,7 +44,7 @@ class Child:
     def next_pause_s(self) -> float:
         """Returns the wait before a restart. It grows while the child keeps giving up at once."""
         is_stuck = (
-            self.process.returncode > 0 and time.monotonic() - self._started_at < _MAX_PAUSE_S
+            self.process.returncode >= 0 and time.monotonic() - self._started_at < _MAX_PAUSE_S
         )
         self._pause_s = min(max(_MIN_PAUSE_S, 2 * self._pause_s * is_stuck), _MAX_PAUSE_S)
         return self._pause_s

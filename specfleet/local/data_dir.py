@@ -11,9 +11,15 @@ from pathlib import Path
 import structlog
 
 from specfleet_common.errors import FatalError
+from specfleet_common.model.gguf.names import absolute_name
 from specfleet_common.settings import Settings
 
 log = structlog.get_logger()
+
+
+def state_folder(settings: Settings) -> Path:
+    state_home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
+    return (settings.data_dir or state_home / "specfleet").expanduser().absolute()
 
 
 @contextmanager
@@ -22,10 +28,9 @@ def data_folder(settings: Settings) -> Iterator[Path]:
 
     Each namespace and model has one, since another model could not go on with its requests.
     """
-    state_home = Path(os.environ.get("XDG_STATE_HOME") or "~/.local/state")
-    root = (settings.data_dir or state_home / "specfleet").expanduser().absolute()
+    root = state_folder(settings)
     model = Path(settings.target.model_name)
-    full_name = os.fsencode(model.resolve() if model.is_dir() else model)
+    full_name = os.fsencode(absolute_name(settings.target.model_name))
     name = f"{settings.namespace}-{model.name[:64]}-{hashlib.sha256(full_name).hexdigest()[:8]}"
     for number in count(1):
         folder = root / (name if number == 1 else f"{name}-{number}")

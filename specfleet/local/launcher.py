@@ -11,10 +11,13 @@ from typing import Any, TypeVar
 
 import structlog
 
-from specfleet.local.children import Child, stop_children
-from specfleet.local.private_redis import find_server
+from specfleet.local.children import Child, ChildFailedError, stop_children
+from specfleet.local.drafter_choice import NOTHING_TO_RUN, recall_roles
+from specfleet.local.private_redis import find_server, why_no_server
 from specfleet_common.errors import DrafterRefusedError, FatalError, ending_of
-from specfleet_common.redis.connection import connect
+from specfleet_common.model.drafters import AUTO, NONE
+from specfleet_common.protocol.member import Member
+from specfleet_common.redis.connection import OldRedisError, connect
 from specfleet_common.redis.registry import Registry
 from specfleet_common.redis.retries import with_retries
 from specfleet_common.settings import ENV_PREFIX, Settings
@@ -23,10 +26,6 @@ _POLL_S = 0.1
 
 log = structlog.get_logger()
 T = TypeVar("T")
-
-
-class ChildFailedError(FatalError):
-    """A child's failure. The child has printed why it ended, so there is nothing to add."""
 
 
 class LocalFleet:
@@ -38,6 +37,11 @@ class LocalFleet:
     def __init__(self, settings: Settings, *, is_service: bool) -> None:
         # A fleet that served one command has nobody to finish requests for.
         self.settings = settings if is_service else settings.model_copy(update={"drain_s": 0})
+        is_private = not is_service and settings.redis_url is None
+        if is_private and "memory_shared" not in settings.orchestrator.model_fields_set:
+            # All of its requests are one user's.
+            orchestrator = settings.orchestrator.model_copy(update={"memory_shared": True})
+            self.settings = self.settings.model_copy(update={"orchestrator": orchestrator})
         self._is_service = is_service
         self.children: list[Child] = []
         self._is_up = False
@@ -57,28 +61,52 @@ class LocalFleet:
     async def start(
         self, num_targets: int, num_drafts: int, redis_port: int, redis_folder: Path | None
     ) -> None:
+        if not num_drafts and "model_name" not in self.settings.draft.model_fields_set:
+            draft = self.settings.draft.model_copy(update={"model_name": NONE})  # nor a head
+            self.settings = self.settings.model_copy(update={"draft": draft})
         if self.settings.redis_url is None:
             await self._start_redis(redis_port, redis_folder)
         async with connect(self.settings) as streams:
             if self._is_service:
                 await self._start_gateway()
             registry = Registry(streams)
-            # One role after another. A wrong model is then reported once and early, downloads
-            # and progress bars do not mix, and each kernel probe has the cores to itself.
-            counts = {"orchestrator": 1, "draft": num_drafts, "target": num_targets}
-            for role, count in counts.items():
-                pids = {self._spawn(role, ["specfleet", role]).process.pid for _ in range(count)}
-                while pids & {child.process.pid for child in self.children}:
-                    await asyncio.sleep(_POLL_S)
-                    members = await with_retries(registry.members)
-                    pids -= {m.pid for m in members if m.host == socket.gethostname()}
+            if roles := recall_roles(self.settings, wants_drafter=num_drafts > 0):
+                counts = {"target": num_targets, "draft": num_drafts, "orchestrator": 1}
+                await self._start_roles({r: counts[r] for r in (*roles, "orchestrator")}, registry)
+            else:
+                await self._start_in_turn(num_targets, num_drafts, registry)
+            log.info(_what_drafts(await with_retries(registry.members), self.settings))
         self._is_up = True
 
     def stop(self) -> None:
         # Requests end, or are handed over, before the workers and Redis go.
-        for roles in (("gateway", "orchestrator"), ("draft", "target"), ("redis",)):
+        for roles in (("gateway", "orchestrator"), ("choice", "draft", "target"), ("redis",)):
             children = [child for child in self.children if child.role in roles]
             stop_children(children, self.settings.drain_s)
+
+    async def _start_in_turn(self, num_targets: int, num_drafts: int, registry: Registry) -> None:
+        """Starts one role after another, so that each worker times its passes on an idle machine.
+
+        A wrong model is then reported once and early, and downloads and progress bars do not mix.
+        """
+        choice = None
+        if num_drafts and self.settings.draft.model_name != NONE:
+            choice = self._spawn("choice", ["specfleet.local.drafter_choice"])
+        await self._start_roles({"orchestrator": 1}, registry)
+        while choice in self.children:
+            await asyncio.sleep(_POLL_S)
+        if choice and choice.process.returncode != NOTHING_TO_RUN:
+            await self._start_roles({"draft": num_drafts}, registry)
+        await self._start_roles({"target": num_targets}, registry)
+
+    async def _start_roles(self, counts: dict[str, int], registry: Registry) -> None:
+        """Waits until each of their processes has joined the fleet, or has ended."""
+        roles = [role for role, count in counts.items() for _ in range(count)]
+        pids = {self._spawn(role, ["specfleet", role]).process.pid for role in roles}
+        while pids & {child.process.pid for child in self.children}:
+            await asyncio.sleep(_POLL_S)
+            members = await with_retries(registry.members)
+            pids -= {m.pid for m in members if m.host == socket.gethostname()}
 
     async def _start_gateway(self) -> None:
         self._spawn("gateway", ["specfleet", "gateway"])
@@ -99,15 +127,18 @@ class LocalFleet:
             log.info("starting a private Redis", server=server, port=port)
         else:
             log.warning(
-                "no redis-server or valkey-server on PATH, so the embedded fallback (fakeredis) "
-                "serves; it is slower, and keeps nothing on disk",
+                f"{why_no_server()}, so the embedded fallback (fakeredis) serves; "
+                "it is slower, and keeps nothing on disk",
                 port=port,
             )
         while True:
-            with suppress(FatalError):
+            try:
                 async with connect(self.settings):
                     return
-            await asyncio.sleep(_POLL_S / 4)
+            except OldRedisError:
+                raise
+            except FatalError:
+                await asyncio.sleep(_POLL_S / 4)
 
     def _spawn(self, role: str, arguments: list[str]) -> Child:
         # Settings go by environment: a command line would show a password to every user.
@@ -115,6 +146,9 @@ class LocalFleet:
         settings = self.settings
         if role == "orchestrator" and not self._is_service and settings.log_level == "info":
             settings = settings.model_copy(update={"log_level": "warning"})
+        if role == "draft":  # which may be up before anyone can tell it the fleet's model
+            target = settings.target.model_copy(update={"model_name": settings.target.model_name})
+            settings = settings.model_copy(update={"target": target})
         self.children.append(Child(role, arguments, inherited | settings.to_environment()))
         return self.children[-1]
 
@@ -129,14 +163,17 @@ class LocalFleet:
                 continue
             stop_children([child])
             self.children.remove(child)
+            if child.role == "choice" or (child.role == "draft" and not (code or self._is_up)):
+                continue  # it has answered, or has said why it has nothing to run
             ending = ending_of(code)
+            is_optional = child.role == "draft" and self.settings.draft.model_name == AUTO
             has_peer = any(other.role == child.role for other in self.children)
             if code == DrafterRefusedError.exit_code:
                 log.warning("serving without that drafter")
             elif self._is_up and self._is_service:
                 self._restarts[child] = time.monotonic() + (pause_s := child.next_pause_s())
                 log.warning(f"the {child.role} process {ending}; restarting it in {pause_s:g} s")
-            elif self._is_up and (child.role == "draft" or has_peer):
+            elif is_optional or (self._is_up and (child.role == "draft" or has_peer)):
                 log.warning(f"a {child.role} worker {ending}; serving without it")
             elif code == FatalError.exit_code:
                 raise ChildFailedError
@@ -162,6 +199,14 @@ async def local_fleet(
         yield fleet
     finally:
         fleet.stop()
+
+
+def _what_drafts(members: list[Member], settings: Settings) -> str:
+    sources = sorted({member.model.name for member in members if member.role == "draft"})
+    sources += sorted({f"the head {member.head}" for member in members if member.head})
+    if sources:
+        return f"drafting with {' and '.join(sources)}"
+    return "no model drafts" + ("; lookup does" if settings.orchestrator.lookup else "")
 
 
 def _free_port(preferred: int) -> int:

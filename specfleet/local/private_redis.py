@@ -1,13 +1,17 @@
 """A local fleet's Redis, as a process: `python -m specfleet.local.private_redis PORT [FOLDER]`."""
 
+import os
+import re
 import shutil
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from contextlib import nullcontext, suppress
 from pathlib import Path
 
 from specfleet.local import signals
+from specfleet_common.redis import MIN_REDIS_VERSION
 
 _SYNC_S = 4.0
 # Not said of a log that is damaged elsewhere, which trimming would cost its later writes.
@@ -15,7 +19,24 @@ _CUT_SHORT = "Unexpected end of file reading the append only file"
 
 
 def find_server() -> str | None:
-    return shutil.which("redis-server") or shutil.which("valkey-server")
+    """Gives the first server on PATH that is new enough."""
+    return next((path for path, is_old in _installed() if not is_old), None)
+
+
+def why_no_server() -> str:
+    if old := next((path for path, is_old in _installed() if is_old), None):
+        return f"specfleet needs Redis {MIN_REDIS_VERSION} or later, and {old} is older"
+    return "no redis-server or valkey-server on PATH"
+
+
+def _installed() -> Iterator[tuple[str, bool]]:
+    """Yields each server on PATH, and whether it is too old."""
+    for name in ("redis-server", "valkey-server"):
+        for folder in os.get_exec_path():
+            if path := shutil.which(name, path=folder):
+                said = subprocess.run([path, "--version"], capture_output=True).stdout
+                version = re.search(rb"\bv=(\d+)\.", said)
+                yield path, bool(version and int(version[1]) < MIN_REDIS_VERSION)
 
 
 def serve(port: int, folder: str = "") -> int:
@@ -35,7 +56,7 @@ def _run_server(server: str, port: int, folder: str) -> int:
         options += ["--appendonly", "yes" if folder else "no", "--loglevel", "warning"]
         code, output = _run([server, *options, "--aof-load-truncated", "no"])
         if code and _CUT_SHORT in output:
-            _trim_log(server, Path(at))
+            trim_log(server, Path(at))
             code, output = _run([server, *options])
     if code:
         last_line = next(reversed(output.strip().splitlines()), f"code {code}")
@@ -43,7 +64,7 @@ def _run_server(server: str, port: int, folder: str) -> int:
     return 1 if code else 0
 
 
-def _trim_log(server: str, folder: Path) -> None:
+def trim_log(server: str, folder: Path) -> None:
     """Cuts a torn transaction off the log. Redis would skip it now, but run it next time."""
     # Only the last part: given the manifest, Valkey 9 fails to read its own first one.
     parts = folder.glob("*/appendonly.aof.*.incr.aof")

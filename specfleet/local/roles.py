@@ -1,11 +1,11 @@
-"""Runs one role in this process."""
+"""Runs an orchestrator or a target in this process."""
 
 import atexit
 import os
 import sys
-from typing import Literal
 
 from specfleet.local import signals
+from specfleet.local.imports import long_lived
 from specfleet_common.model.card import load_card
 from specfleet_common.protocol.member import Member
 from specfleet_common.redis.connection import connect
@@ -16,13 +16,15 @@ from specfleet_common.telemetry.tracing import tracing
 
 
 def run_orchestrator(settings: Settings) -> None:
-    from specfleet_orchestrator.service import Orchestrator
+    with long_lived():
+        from specfleet_orchestrator.service import Orchestrator
 
     configure_logging(settings, "orchestrator")
     signals.run(read_members(settings))  # an unreachable Redis is reported before any download
     # transformers would import torch, which costs seconds and 200 MB, only because it is there.
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
-    card = load_card(settings.target)
+    with long_lived():
+        card = load_card(settings.target)
 
     async def serve() -> None:
         async with connect(settings) as streams:
@@ -32,22 +34,28 @@ def run_orchestrator(settings: Settings) -> None:
         signals.run(serve())
 
 
-def run_worker(role: Literal["draft", "target"], settings: Settings) -> None:
-    configure_logging(settings, role)
+def run_target(settings: Settings) -> None:
+    configure_logging(settings, "target")
     members = signals.run(read_members(settings))
-    # Idle OpenMP threads spin for milliseconds, on cores that the other worker needs by then.
-    # This is long enough to bridge the gaps within a pass. It must be set before torch loads.
-    os.environ.setdefault("GOMP_SPINCOUNT", "30000")
-    from specfleet_workers.service import load_worker
+    limit_spinning()
+    with long_lived():
+        from specfleet_workers.service import load_worker
 
     try:
-        with tracing(role, settings) as tracer:
-            signals.run(load_worker(role, settings, members).serve(tracer))
+        with tracing("target", settings) as tracer:
+            signals.run(load_worker("target", settings, members).serve(tracer))
     except BaseException as ending:
-        if role == "target" and settings.target.tensor_parallel > 1:
+        if settings.target.tensor_parallel > 1:
             # Once the cause is printed. NCCL's own clean-up would wait for ranks that are gone.
             atexit.register(os._exit, getattr(ending, "exit_code", 1))
         raise
+
+
+def limit_spinning() -> None:
+    """Must be called before torch loads."""
+    # Idle OpenMP threads spin for milliseconds, on cores that the other worker needs by then.
+    # This is long enough to bridge the gaps within a pass.
+    os.environ.setdefault("GOMP_SPINCOUNT", "30000")
 
 
 async def read_members(settings: Settings) -> list[Member]:

@@ -1,1 +1,1 @@
-"""Reads a trace file, with no collector."""
+"""Reads a trace file, with no collector, and explains a profile."""

@@ -1,14 +1,17 @@
 """A trace as a waterfall in the terminal, and a list of requests to choose one from."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from datetime import datetime
 from pathlib import Path
 
-from rich.console import Group, RenderableType
+from rich.console import Console, Group, RenderableType
 from rich.text import Text
 
 from specfleet.console.terminal import plain_console, plain_table, printable
+from specfleet.trace import reading
+from specfleet.trace.explanation import explain
+from specfleet.trace.profiles import profile_of
 from specfleet.trace.reading import REQUEST_ID, requests, trace_of
 from specfleet_common.telemetry.span_file import SpanRecord
 
@@ -23,9 +26,20 @@ def print_timeline(file: Path, wanted: str | None) -> None:
     console = plain_console()
     if wanted is None and len(ended := requests(file)) != 1:
         console.print(_overview(ended))
+        waits = (
+            s for name in ('"queue"', '"prepare"') for s in reading.spans(file, name, quiet=True)
+        )
+        _print_explanation(console, [*ended, *(s for s in waits if s.name != "request")])
     else:
         spans = trace_of(file, ended[0].trace_id if wanted is None else wanted)
         console.print(_timeline(spans, console.width))
+        _print_explanation(console, spans)
+
+
+def _print_explanation(console: Console, spans: Iterable[SpanRecord]) -> None:
+    profile, setup = profile_of(spans)
+    if profile.total_s > 0:
+        console.print(Group("", explain(profile, setup)))
 
 
 def _overview(ended: list[SpanRecord]) -> RenderableType:

@@ -1,11 +1,11 @@
 """The fleet as a contender, through the Redis protocol like any client."""
 
-import secrets
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from specfleet.bench.contenders.base import AnswerError
+from specfleet.bench.contenders.salts import Salts
 from specfleet.bench.record import Sample
 from specfleet.bench.workload import Body
 from specfleet.client.session import Session
@@ -18,10 +18,10 @@ class FleetContender:
 
     session: Session
     fields: Mapping[str, str]
+    salts: Salts = field(default_factory=Salts)
 
     async def answer(self, body: Body) -> Sample:
-        # With a salt of its own, a request finds nothing in the prefix cache.
-        request = {"cache_salt": secrets.token_hex(8), **body, **self.fields}
+        request = {**self.salts.salted(body), **self.fields}
         sample = Sample()
         sent_at = time.perf_counter()
         with await self.session.send(request) as remote:

@@ -11,6 +11,7 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from specfleet.bench.contenders.base import AnswerError
+from specfleet.bench.contenders.salts import Salts
 from specfleet.bench.plan import FLEET_FIELDS, PeerSpec
 from specfleet.bench.record import Sample
 from specfleet.bench.workload import Body
@@ -19,6 +20,10 @@ from specfleet_common.redis.connection import without_secrets
 
 _CONNECT_S = 10
 _SHOWN = 300  # characters of a server's complaint
+
+
+class _RefusedError(AnswerError):
+    """The server found fault with the body, as some do with a field that they do not know."""
 
 
 class _Delta(BaseModel):
@@ -75,6 +80,7 @@ class PeerContender:
         self._spec = spec
         self._client = client
         self.settings: dict[str, Any] = {"url": without_secrets(spec.url), "body": spec.body}
+        self._salts = Salts()
 
     async def find_model(self) -> None:
         if not (model := self._spec.body.get("model")):
@@ -88,7 +94,20 @@ class PeerContender:
         self.settings["model"] = model
 
     async def answer(self, body: Body) -> Sample:
-        request = {key: value for key, value in body.items() if key not in FLEET_FIELDS}
+        """Asks with a salt, unless the first request, the warm-up, is served only without one."""
+        if "takes_salt" in self.settings:
+            return await self._answer(body, is_salted=self.settings["takes_salt"])
+        self.settings["takes_salt"] = True
+        try:
+            return await self._answer(body, is_salted=True)
+        except _RefusedError:
+            self.settings["takes_salt"] = False
+            return await self._answer(body, is_salted=False)
+
+    async def _answer(self, body: Body, *, is_salted: bool) -> Sample:
+        request = {k: v for k, v in self._salts.salted(body).items() if k not in FLEET_FIELDS}
+        if not is_salted:
+            del request["cache_salt"]
         if "prompt_token_ids" in request:
             request["prompt"] = request.pop("prompt_token_ids")
         request |= {"model": self.settings["model"], **self._spec.body}
@@ -110,7 +129,8 @@ class PeerContender:
         async with self._client.stream("POST", url, json=request) as response:
             if not response.is_success:
                 await response.aread()
-                raise AnswerError(f"HTTP {response.status_code}: {response.text[:_SHOWN]}")
+                kind = _RefusedError if response.status_code in (400, 422) else AnswerError
+                raise kind(f"HTTP {response.status_code}: {response.text[:_SHOWN]}")
             lines = []
             rest = ""
             # Not `aiter_lines`, which also ends a line at a U+2028 in the answer.

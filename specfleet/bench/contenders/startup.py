@@ -15,9 +15,12 @@ from specfleet.bench.machine import listener_of, resident_bytes
 from specfleet.bench.plan import FleetMode, RunPlan
 from specfleet.bench.record import Record
 from specfleet.client.session import Session
+from specfleet.local.drafter_choice import NothingToRunError, choose_model
 from specfleet.local.launcher import LocalFleet, local_fleet
 from specfleet.local.private_redis import find_server
 from specfleet_common.errors import FatalError
+from specfleet_common.model.drafters import AUTO, NONE
+from specfleet_common.model.gguf.names import is_gguf
 from specfleet_common.protocol.member import Member, is_ready
 from specfleet_common.redis.connection import connect
 from specfleet_common.redis.registry import Registry
@@ -50,6 +53,8 @@ class Contenders:
         self._members: list[tuple[Registry, list[Member]]] = []
 
     async def start(self) -> None:
+        if self._plan.transformers_modes:
+            self._transformers_models()  # to refuse them before anything has loaded
         _check_redis(self._settings.redis_url, self._plan)
         # Peers first: a wrong URL shows at once, and not after the models have loaded.
         for name, spec in self._plan.peers.items():
@@ -127,27 +132,54 @@ class Contenders:
         if not mode.lookup:
             orchestrator = settings.orchestrator.model_copy(update={"lookup": False})
             settings = settings.model_copy(update={"orchestrator": orchestrator})
+        if not mode.drafter:  # nor a head
+            draft = settings.draft.model_copy(update={"model_name": NONE})
+            settings = settings.model_copy(update={"draft": draft})
         starting = local_fleet(settings, num_drafts=self._plan.num_drafts if mode.drafter else 0)
         self._local_fleets.append(await self._stack.enter_async_context(starting))
         return self._local_fleets[-1].settings
 
-    async def _open_transformers(self) -> None:
-        modes = self._plan.transformers_modes
+    def _transformers_models(self) -> dict[str, WorkerSettings]:
+        """Gives the models by role: those that the settings name, or else a running fleet's."""
         models: dict[str, WorkerSettings] = {"target": self._settings.target}
-        if "transformers-assisted" in modes:
+        if "transformers-assisted" in self._plan.transformers_modes:
             models["draft"] = self._settings.draft
         served = {m.role: m.model.name for _, members in self._members for m in members}
         for role, name in served.items():
-            if role in models and "model_name" not in models[role].model_fields_set:
+            if role in models and (
+                "model_name" not in models[role].model_fields_set or models[role].model_name == AUTO
+            ):
                 models[role] = models[role].model_copy(update={"model_name": name})
+        if self._settings.target.lora:
+            raise FatalError("transformers would run without the adapter; leave its modes out")
+        for model in models.values():
+            if is_gguf(model.model_name):
+                raise FatalError(
+                    f"transformers cannot run the GGUF model {model.model_name} as it is; "
+                    "leave its modes out, and compare with a llama.cpp server as --peer"
+                )
+        return models
+
+    async def _open_transformers(self) -> None:
+        models = self._transformers_models()
+        if "draft" in models:
+            models["draft"] = _with_assistant(self._settings.model_copy(update=models))
         setup = transformers.Setup.model_validate(
             {"dtype": self._plan.transformers_dtype, **models}
         )
         process, described = await self._stack.enter_async_context(transformers.start(setup))
         described |= {role: model.model_name for role, model in models.items()}
         self._pids["transformers"] = process.pid
-        for name in modes:
+        for name in self._plan.transformers_modes:
             self._add(name, transformers.TransformersContender(process, name), described)
+
+
+def _with_assistant(settings: Settings) -> WorkerSettings:
+    """Gives the drafter's settings with the name of a model, in the place of `auto`."""
+    try:
+        return settings.draft.model_copy(update={"model_name": choose_model(settings, None).name})
+    except NothingToRunError as cause:
+        raise FatalError(f"transformers-assisted needs a small model, and {cause}") from None
 
 
 def _check_redis(redis_url: str | None, plan: RunPlan) -> None:

@@ -9,7 +9,7 @@ from specfleet.bench.record import Record, answers
 
 
 def problems(record: Record, differences: list[str]) -> list[str]:
-    """Lists what fails a run. Differences do not if the target rounds to 16 bits."""
+    """Lists what fails a run. Differences do not if near ties may flip."""
     errors = Counter(
         (turn.contender, sample.error)
         for turn in record.turns
@@ -34,11 +34,17 @@ def cautions(record: Record, differences: list[str]) -> list[str]:
     for name, samples in by_name.items():
         if count := sum(bool(sample.stats.get("cached_tokens")) for sample in samples):
             found.append(f"{name} found part of {count} prompts in a cache")
+        if record.contenders[name].settings.get("takes_salt") is False:
+            found.append(f"{name} refuses cache_salt, so it may gain by earlier requests")
         if count := sum(lengths.get(s.case, s.prompt_tokens) != s.prompt_tokens for s in samples):
             found.append(f"{name} read {count} prompts of another length than {record.reference}")
     return found + record.notes
 
 
 def _flips_near_ties(record: Record) -> bool:
-    """Whether a target runs in 16 bits, where rounding follows the shape of each pass."""
-    return any(dtype != "float32" for dtype in record.of_targets("dtype"))
+    """Whether a target runs in 16 bits, with a rounding that follows the shape of each pass."""
+    return any(
+        (target.get("dtype") or "float32") != "float32"
+        and not (target.get("tuning") or {}).get("same_bits")
+        for target in record.targets()
+    )

@@ -9,10 +9,15 @@ from pathlib import Path
 import pytest
 import typer
 from openai.types.chat import ChatCompletion
+from structlog.testing import capture_logs
 
+from specfleet.batch.progress import BatchProgress
 from specfleet.cli import flags
 from specfleet.cli.batch import batch
+from specfleet.client.session import Session
 from specfleet_common.errors import FatalError
+from specfleet_common.protocol.request import validate_request
+from specfleet_common.redis.registry import Registry
 from tests.support.fleet import Fleet, wait_until
 
 app = typer.Typer(pretty_exceptions_enable=False)
@@ -104,6 +109,55 @@ def test_each_line_gets_its_own_record_in_order_and_bad_ones_name_their_line(job
     assert job.fleet.redis.keys(f"{job.fleet.namespace}:results:batch-*") == []
 
 
+def test_a_number_given_as_text_is_read_as_in_a_flat_entry(job):
+    texts = {"max_tokens": "3", "temperature": " 0.5", "seed": "7", "prompt": "12"}
+    lines = [texts | {"id": "007"}, ask(1, max_tokens="many"), chat("a", n="2", max_tokens="1")]
+    lines.append({"url": "/v1/completions", "body": texts | {"logprobs": "1"}})
+    assert job.write(lines).run() == 3
+    ours, refused, openai, scored = job.records()
+    flat = job.fleet.result(job.fleet.add(**texts))
+    assert (ours["id"], ours["seed"], ours["token_ids"]) == ("007", 7, flat["token_ids"])
+    assert refused["message"].startswith("line 2: max_tokens: ")
+    assert len(openai["response"]["body"]["choices"]) == 2
+    assert scored["response"]["body"]["choices"][0]["logprobs"]["tokens"]
+
+
+def test_the_closing_line_names_the_first_failure_in_every_run(job):
+    job.write([ask(0), "oops", ask(2, model="other"), "[1]"])
+    for _ in range(2):
+        with capture_logs() as logs:
+            assert job.run() == 3
+        closing = next(log for log in logs if log["event"] == "done" and "failed" in log)
+        assert closing["failed"] == 3
+        assert closing["first_failure"].startswith("line 2: is not JSON")
+
+
+def test_lines_in_another_encoding_need_it_named(job):
+    job.input.write_text(json.dumps(ask(0, id="é"), ensure_ascii=False), "cp1252")
+    assert job.run() == 3
+    assert "--encoding" in job.records()[0]["message"]
+    assert (job.run("--encoding", "cp1252"), job.records()[0]["id"]) == (0, "é")
+
+
+@pytest.mark.slow
+def test_a_tables_rows_get_the_answers_that_the_fleet_gives_their_prompts(job, tmp_path):
+    job.input, job.output = tmp_path / "in.csv", tmp_path / "out.csv"
+    job.input.write_text("id,word\n007,red\n008,green\n")
+    schema = {"properties": {"n": {"type": "integer", "minimum": -9, "maximum": -1}}}
+    schema |= {"type": "object", "required": ["n"]}
+    (file := tmp_path / "s.json").write_text(json.dumps(schema))
+    assert job.run("--template", "a {word}", "--schema", file, "--temperature", "0") == 0
+    expected = "id,word,n,error\n"
+    for label, word in [("007", "red"), ("008", "green")]:
+        answer = job.fleet.generate(
+            messages=[{"role": "user", "content": f"a {word}"}],
+            response_format={"type": "json_schema", "json_schema": {"schema": schema}},
+            temperature=0,
+        )
+        expected += f"{label},{word},{json.loads(answer['text'])['n']},\n"
+    assert job.output.read_text() == expected
+
+
 def test_openai_lines_get_openai_records_and_a_schema_applies_to_all(job, tmp_path):
     (schema := tmp_path / "s.json").write_text('{"enum": [1, 2]}')
     lines = ["oops", chat("a", n=2), chat("b", model="gpt-4o"), chat("c") | {"url": "/v1/x"}]
@@ -111,12 +165,46 @@ def test_openai_lines_get_openai_records_and_a_schema_applies_to_all(job, tmp_pa
     records = job.records()
     assert [record["custom_id"] for record in records] == [None, "a", "b", "c"]
     assert [record["response"]["status_code"] for record in records] == [400, 200, 404, 400]
-    assert records[3]["error"]["message"].startswith("line 4: url: ")
+    assert [record["error"] for record in records] == [None] * 4  # it is for other than HTTP
+    assert records[3]["response"]["body"]["error"]["message"].startswith("line 4: url: ")
     choices = ChatCompletion.model_validate(records[1]["response"]["body"]).choices
     assert [json.loads(choice.message.content) in (1, 2) for choice in choices] == [True, True]
     before = job.num_sent()
     assert job.run("--schema", schema) == 3
     assert (job.records(), job.num_sent()) == (records, before + 1)
+
+
+@pytest.mark.slow
+def test_a_line_of_either_form_takes_a_prediction(job):
+    fields = {"prediction": {"type": "content", "content": "red"}, "regex": "red"}
+    assert job.write([ask(1, **fields)]).run() == 0
+    (ours,) = job.records()
+    job.output.unlink()
+    assert job.write([chat("a", **fields)]).run() == 0
+    for usage in (ours["usage"], job.records()[0]["response"]["body"]["usage"]):
+        assert usage["completion_tokens_details"]["accepted_prediction_tokens"] > 0
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_known", [True, False])
+def test_openai_lines_send_newer_fields_only_to_a_fleet_that_knows_them(job, monkeypatch, is_known):
+    sent = []
+    members, send = Registry.members, Session.send
+
+    async def of_that_release(registry):
+        knows = dict.fromkeys(("knows_store", "knows_prediction"), is_known)
+        return [member.model_copy(update=knows) for member in await members(registry)]
+
+    async def note(session, request, **options):
+        sent.append(request)
+        return await send(session, request, **options)
+
+    monkeypatch.setattr(Registry, "members", of_that_release)
+    monkeypatch.setattr(Session, "send", note)
+    assert job.write([chat("a", prediction="red", store=False)]).run() == 0
+    (request,) = sent
+    assert ("prediction" in request, "store" in request) == (is_known, is_known)
+    assert not validate_request(request).is_stored
 
 
 def test_a_file_cut_at_any_byte_is_completed_with_only_the_missing_lines(job):
@@ -204,6 +292,7 @@ def test_a_wrong_schema_stops_the_batch_before_it_starts(job, tmp_path):
     assert not job.output.exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGINT])
 def test_answers_behind_a_slow_line_go_on_and_outlive_a_kill(job, number):
     fleet, before = job.fleet, job.num_sent()
@@ -257,3 +346,22 @@ def test_what_a_user_added_to_the_output_is_not_cut(job, damage):
     with pytest.raises(FatalError, match="is left as it is"):
         job.run()
     assert job.output.read_bytes() == content
+
+
+def test_a_batch_goes_on_beside_a_chat_that_never_pauses_and_says_what_slows_it(job, monkeypatch):
+    said = []
+    monkeypatch.setattr("specfleet.batch.run._TICK_S", 0.002)
+    monkeypatch.setattr(BatchProgress, "warn", lambda _, message, **__: said.append(message))
+    endless = {"prompt": "red", "ignore_eos": True}
+    other = {"json": json.dumps(endless | {"id": "other-batch"})}
+    job.fleet.redis.xadd(f"{job.fleet.namespace}:requests:batch", other)
+    talk = job.fleet.send(**endless)
+    try:
+        assert job.write([ask(n, max_tokens=24) for n in range(3)]).run("--tenant", "night") == 0
+    finally:
+        for request_id in (talk, "other-batch"):
+            job.fleet.cancel(request_id)
+            assert job.fleet.result(request_id)["finish_reason"] == "cancelled"
+    assert [record["type"] for record in job.records()] == ["done"] * 3
+    both = "interactive requests go first (1 now), and other bulk requests are queued too (1 now)"
+    assert f"waiting for room: {both}" in said

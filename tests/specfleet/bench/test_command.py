@@ -118,6 +118,7 @@ def stand_in(reply=lambda bodies: events(*CHUNKS)):
             server.shutdown()
 
 
+@pytest.mark.slow
 def test_the_fleet_and_transformers_take_turns_and_agree(ours, chat, tiny):
     names = ["auto", "plain", "transformers", "transformers-assisted", "transformers-lookup"]
     options = "--concurrency", "1,4", "--target-threads", 1, "--target-device", "cpu"
@@ -293,6 +294,8 @@ def test_the_shipped_workloads_are_valid():
         (f"{SOMEWHERE} --modes , --prefix 9", "measures the fleet"),
         ("json --modes transformers", "'shipment' sets response_format"),
         ("--modes transformers --concurrency 4", "one request at a time"),
+        ("--modes transformers --target-model m.gguf", "cannot run the GGUF model m.gguf"),
+        ("--modes transformers --target-lora adapter", "without the adapter"),
         ("--transformers-dtype int8", "should be one of"),
         ("--modes no-lookup --redis-url unix:///absent", "a fleet of its own"),
         ("absent.jsonl", "cannot read"),
@@ -323,3 +326,26 @@ def test_an_absent_fleet_or_peer_is_named(any_redis):
         url = f"http://me:sesame@127.0.0.1:{deaf.getsockname()[1]}/v1"
         with pytest.raises(FatalError, match=r"cannot use the peer p at http://127\.0\.0\.1"):
             run("--peer", f"p={url}")
+
+
+def test_a_named_salt_is_shared_only_within_one_contender_and_run(ours, tmp_path, monkeypatch):
+    sent, send = [], Session.send
+    monkeypatch.setattr(Session, "send", lambda self, body: sent.append(body) or send(self, body))
+    lines = [{"prompt": "a"}, {"prompt": "a"}, {"prompt": "a", "cache_salt": "its"}]
+    file = write(tmp_path / "salted.jsonl", lines)
+    for _ in range(2):
+        report = measure(file, *ours, "--cache-salt", "all", "--max-tokens", 1)
+    uses = Counter(body["cache_salt"] for body in sent if body["prompt"] == "a")
+    assert sorted(uses.values()) == [1] * 4 + [2] * 4
+    assert any("cache_salt" in line for line in report["cautions"])
+
+
+def test_a_peer_gets_a_new_salt_each_time_unless_it_refuses_the_field(chat):
+    def strictly(bodies):
+        return (400, "unknown field") if "cache_salt" in bodies[-1] else events(*CHUNKS)
+
+    with stand_in() as (taking, taken), stand_in(strictly) as (strict, refused):
+        report = measure(chat, "--modes", "", "--peer", f"a={taking}", "--peer", f"b={strict}")
+    assert len({body["cache_salt"] for body in taken}) == len(taken) == 4
+    assert ["cache_salt" in body for body in refused] == [True] + [False] * 4
+    assert [line[:9] for line in report["cautions"] if "cache_salt" in line] == ["b refuses"]

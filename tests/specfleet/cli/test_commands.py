@@ -58,7 +58,7 @@ def test_up_serves_smollm2_as_transformers_would_and_ctrl_c_leaves_nothing(tmp_p
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=False)
     expected = models.stock_greedy(SMOL, prompt, 32)
     private = ["--redis-port", "0", "--port", "0", "--data-dir", tmp_path]
-    with running("up", "--target-model", SMOL, *private) as up:
+    with running("up", "--target-model", SMOL, "--draft-model", SMOL, *private) as up:
         url = next(found[1] for line in up.stdout if (found := re.search(r"ready on (\S+)", line)))
         children = psutil.Process(up.pid).children(recursive=True)
 
@@ -97,12 +97,13 @@ def test_up_serves_smollm2_as_transformers_would_and_ctrl_c_leaves_nothing(tmp_p
         assert alive(children) == []
 
 
+@pytest.mark.slow
 def test_generate_without_redis_server_or_a_fitting_drafter_says_so_and_serves(
-    tiny, stranger, tmp_path
+    tiny, lossy, tmp_path
 ):
     (tmp_path / "common.py").write_text("raise SystemExit('the wrong common')")
     (tmp_path / "f.yaml").write_text(
-        f"target: {{model_name: {tiny}}}\ndraft: {{model_name: {stranger}}}"
+        f"target: {{model_name: {tiny}}}\ndraft: {{model_name: {lossy}}}"
     )
     options = ["--config", "f.yaml", "--raw", "--json", "--temperature", "0", "--max-tokens", "9"]
     options += ["--trace-file", "spans.jsonl"]
@@ -111,12 +112,13 @@ def test_generate_without_redis_server_or_a_fitting_drafter_says_so_and_serves(
     prompt = models.tokenizer_of(tiny).encode("red")
     assert json.loads(finished.stdout)["token_ids"] == models.stock_greedy(tiny, prompt, 9)
     assert "fakeredis" in finished.stderr
-    assert f"{stranger} cannot draft for {tiny}" in finished.stderr
+    assert f"{lossy} cannot draft for {tiny}" in finished.stderr
     timeline = run("trace", tmp_path / "spans.jsonl").stdout
     assert re.search(r"target job.*length, 9 tokens", timeline, re.DOTALL)
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGKILL])
+@pytest.mark.slow
 def test_a_launcher_that_ends_while_loading_leaves_nothing(tiny, number):
     with running("generate", "--target-model", tiny, "--drafts", "0", "red") as generate:
         launcher = psutil.Process(generate.pid)
@@ -138,9 +140,24 @@ def test_ctrl_c_cancels_the_request_on_a_shared_fleet(any_redis, roomy):
         assert fleet.result(key.rpartition(":")[2])["finish_reason"] == "cancelled"
 
 
+@pytest.mark.slow
+def test_a_prediction_is_text_or_a_file(any_redis, tiny, tmp_path):
+    (file := tmp_path / "expected.txt").write_text("red green")
+    with Fleet(any_redis, tiny) as fleet:
+        flags = ["--redis-url", any_redis, "--namespace", fleet.start().namespace, "--json"]
+        for given in (["--prediction", "red green"], ["--prediction-file", file]):
+            done = json.loads(run("generate", *flags, *given, "--regex", "red green", "a").stdout)
+            assert done["usage"]["completion_tokens_details"] == {
+                "accepted_prediction_tokens": len(models.tokenizer_of(tiny).encode("red green")),
+                "rejected_prediction_tokens": 0,
+            }
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("arguments", "problem"),
     [
+        (["generate", "hi", "--prediction", "a", "--prediction-file", "b"], "either --prediction"),
         (["generate", "hi", "--temperature", "-1"], "temperature: should be greater"),
         (["generate", "hi", "--target-model", "./absent"], "./absent: there is no such folder"),
         (["up", "--target-dtype", "int4"], r"target.dtype \(from the command line\)"),
@@ -154,6 +171,7 @@ def test_a_mistake_gets_one_line(arguments, problem):
 
 
 @pytest.mark.parametrize("command", ["status", "orchestrator", "draft", "target", "up"])
+@pytest.mark.slow
 def test_a_redis_out_of_reach_gets_one_line(command):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))

@@ -167,6 +167,7 @@ def test_a_forked_child_can_use_its_parents_client(client):
     assert child.exitcode == 0
 
 
+@pytest.mark.slow
 def test_the_async_client_carries_many_requests_and_outlives_a_loop(fleet, client):
     shared = AsyncClient(**fleet.address)
 

@@ -9,9 +9,10 @@ from specfleet.client import remote_request as call_module
 from specfleet.client.delivered import Delivered
 from specfleet.client.session import Session, check
 from specfleet_common.errors import RequestError
+from specfleet_common.protocol.checksum import checksum
 from specfleet_common.protocol.events import DoneEvent, StartEvent, TokensEvent, encode_event
 from specfleet_common.redis.connection import connect
-from specfleet_common.redis.streams import MAX_CONNECTIONS
+from specfleet_common.redis.streams import MAX_CONNECTIONS, entry_time
 from specfleet_common.settings import load_settings
 from tests.support.fleet import Fleet
 
@@ -92,6 +93,47 @@ async def test_a_result_that_redis_wrote_again_in_other_pieces_is_given_once(uns
     assert [getattr(event, "text", None) for event in events] == [None, *"abcde", "abcde"]
 
 
+async def write_summed(session, request_id, *events, salt=""):
+    """Writes a result with the checksums of a real one. With a salt, they are of another kind."""
+    pipeline, key = session.streams.redis.pipeline(), session.streams.keys.results(request_id)
+    pipeline.delete(key)
+    crc = ""
+    for n, event in enumerate(events, 1):
+        fields = encode_event(event) | {"digest": check(ASK | {"id": request_id}).digest()}
+        crc = checksum(crc + salt, fields)
+        pipeline.xadd(key, fields | {"crc": crc}, f"{n}-0")
+    await pipeline.execute()
+
+
+@pytest.mark.parametrize(
+    ("again", "salt"),
+    [("ab c d", ""), ("a bcd", ""), ("abcd", ""), ("a b c d", "sums of a later release")],
+)
+async def test_a_second_writing_is_noticed_without_a_broken_connection(unserved, again, salt):
+    call = await unserved.send(ASK)
+    await write_summed(unserved, call.id, START, piece("a"), piece("b"), salt=salt)
+    events = [await anext(call) for _ in range(3)]
+    await write_summed(
+        unserved, call.id, START, *map(piece, again.split()), done("abcd"), salt=salt
+    )
+    *pieces, last = events[1:] + [event async for event in call]
+    assert ("".join(one.text for one in pieces), last.type) == ("abcd", "done")
+
+
+async def test_a_cancel_is_sent_again_with_a_request_that_redis_lost(unserved):
+    redis, keys = unserved.streams.redis, unserved.streams.keys
+    call = await unserved.send(ASK)
+    await write(unserved, call.id, START)
+    await anext(call)
+    await unserved.cancel(call.id)
+    await redis.delete(keys.requests, keys.cancel, keys.results(call.id))
+    reader = asyncio.create_task(call.last())
+    while not (cancel := await unserved.streams.first(keys.cancel)):
+        await asyncio.sleep(0.02)
+    assert entry_time(cancel.id) >= entry_time((await unserved.streams.first(keys.requests)).id)
+    reader.cancel()
+
+
 def test_tool_calls_and_reasoning_that_are_delivered_are_skipped():
     def calls(reasoning, *pieces):
         return TokensEvent(text="", token_ids=[], reasoning=reasoning, tool_calls=list(pieces))
@@ -106,6 +148,18 @@ def test_tool_calls_and_reasoning_that_are_delivered_are_skipped():
     new = delivered.news(calls("o", opening(0, '{"a": 1}'), opening(1, "{")))
     assert new.reasoning == ""
     assert new.tool_calls == [{"index": 0, "function": {"arguments": '": 1}'}}, opening(1, "{")]
+
+
+def test_each_prompt_score_is_delivered_once_however_it_is_split():
+    def scored(*tokens):
+        return TokensEvent(text="", token_ids=[], prompt_logprobs=[{"token_id": t} for t in tokens])
+
+    delivered = Delivered()
+    assert delivered.news(scored(1, 2, 3)) == scored(1, 2, 3)
+    delivered.rewind()
+    assert delivered.news(scored(1, 2)) is None
+    assert delivered.news(scored(3, 4)) == scored(4)
+    assert delivered.news(piece("ab")) == piece("ab")
 
 
 def test_a_result_that_comes_out_otherwise_is_an_error():
@@ -178,3 +232,17 @@ async def test_closing_a_call_early_cancels_it(fleet, session):
         with await session.send(ASK) as call:
             await anext(call)
         assert (await session.resume(call.id).last()).finish_reason == "cancelled"
+
+
+async def test_another_requests_answer_under_our_entrys_id_is_not_taken_for_ours(unserved):
+    redis, keys = unserved.streams.redis, unserved.streams.keys
+    remote = await unserved.send(ASK)
+    lost = await unserved.streams.first(keys.requests)
+    await redis.xdel(keys.requests, lost.id)
+    for n, event in enumerate([START, piece("theirs"), done("theirs")], 1):
+        await redis.xadd(keys.results(lost.id), encode_event(event), f"{n}-0")
+    reader = asyncio.create_task(remote.last())
+    while not (reader.done() or await unserved.streams.first(keys.requests)):
+        await asyncio.sleep(0.02)
+    await write(unserved, remote.id, START, done("ours"))
+    assert (await reader).text == "ours"

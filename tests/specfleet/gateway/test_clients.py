@@ -1,25 +1,20 @@
-"""The openai package, LangChain and schemathesis against a gateway and a fleet."""
+"""The openai package and LangChain against a gateway and a fleet."""
 
 from typing import Literal
 
 import httpx
 import openai
 import pytest
-import schemathesis
-from hypothesis import Phase, given, settings
 from langchain_core.exceptions import ContextOverflowError
 from langchain_openai import ChatOpenAI
 from pydantic import BaseModel, Field
 
-from tests.support import models
-from tests.support.fleet import Fleet
-from tests.support.gateway import gateway
+from tests.support.gateway import KEY
 from tests.support.tools import named, tool
 
 # Both come from within the clients.
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated", "ignore:Pydantic serializer")
 
-KEY = "secret"
 ASK = {"model": "tiny", "messages": [{"role": "user", "content": "red green"}]}
 PICK = tool("pick", colour={"enum": ["red", "blue"]})
 
@@ -34,26 +29,6 @@ class Trip(BaseModel):
     days: int = Field(ge=1, le=9)
 
 
-@pytest.fixture(scope="module")
-def fleet(any_redis, tmp_path_factory):
-    model = models.random_model(max_position_embeddings=2048)
-    folder = models.save(model, tmp_path_factory.mktemp("served"))
-    with Fleet(any_redis, folder, **{"target.served_model_name": "tiny", "drain_s": 0}) as fleet:
-        yield fleet.start()
-
-
-@pytest.fixture(scope="module")
-def url(any_redis, fleet):
-    with gateway(any_redis, fleet.namespace, api_key=f"{KEY}\n") as url:
-        yield url
-
-
-@pytest.fixture(scope="module")
-def client(url):
-    with openai.OpenAI(base_url=f"{url}/v1", api_key=KEY, max_retries=0) as client:
-        yield client
-
-
 def test_a_chat_equals_the_same_request_over_redis(fleet, client):
     options = {"seed": 3, "logprobs": True, "top_logprobs": 2}
     own = fleet.generate(
@@ -65,7 +40,7 @@ def test_a_chat_equals_the_same_request_over_redis(fleet, client):
         messages=[{"role": "developer", "content": parts}],
         max_completion_tokens=8,
         **{"user": "u", "store": False, "stop": None, "tools": None, "modalities": ["text"]},
-        extra_body={"top_k": 5, "speculation": "off", "cache_salt": "mine"},
+        extra_body={"top_k": 5, "speculation": "off", "cache_salt": "mine", "priority": "high"},
         **options,
     )
     (choice,) = type(answer).model_validate(answer.to_dict()).choices
@@ -171,6 +146,7 @@ def test_a_tool_call_takes_two_turns(fleet, client):
 
 
 @pytest.mark.parametrize("method", ["json_schema", "function_calling"])
+@pytest.mark.slow
 def test_langchain_gives_structured_output(url, method):
     model = ChatOpenAI(base_url=f"{url}/v1", api_key=KEY, model="tiny", seed=0, max_retries=0)
     structured = model.with_structured_output(Trip, method=method)
@@ -238,34 +214,3 @@ def test_an_unreadable_body_is_a_bad_request(url, body):
     headers = {"authorization": f"Bearer {KEY}"}
     response = httpx.post(f"{url}/v1/completions", content=body, headers=headers, verify=False)
     assert (response.status_code, response.json()["error"]["code"]) == (400, "invalid_request")
-
-
-@pytest.fixture(scope="module")
-def api(url):
-    return schemathesis.openapi.from_url(f"{url}/openapi.json")
-
-
-@pytest.mark.parametrize("mode", schemathesis.GenerationMode)
-@pytest.mark.parametrize("path", ["/v1/chat/completions", "/v1/completions"])
-def test_schemathesis_finds_no_server_error(api, path, mode):
-    """Few whole bodies hold together, so each field also goes alone on a body that is served."""
-    served = {"messages": [{"role": "user", "content": "?"}]} if "chat" in path else {"prompt": "?"}
-    statuses = []
-
-    @settings(max_examples=10, phases=[Phase.generate])
-    @given(api[path]["POST"].as_strategy(generation_mode=mode))
-    def call(case):
-        bodies = [case.body]
-        if isinstance(case.body, dict):
-            bodies += [served | {name: value} for name, value in list(case.body.items())[-4:]]
-            for body in bodies:  # short answers, from the served model
-                body |= {"max_tokens": 2, "n": 1, "model": None}
-                body.pop("max_completion_tokens", None)
-        for case.body in bodies:
-            response = case.call(headers={"Authorization": f"Bearer {KEY}"})
-            assert response.status_code < 500, response.text
-            statuses.append(response.status_code)
-
-    call()
-    wanted = 200 if mode is schemathesis.GenerationMode.POSITIVE else 400
-    assert statuses.count(wanted) >= 5

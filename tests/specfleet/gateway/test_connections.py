@@ -5,7 +5,6 @@ import json
 import socket
 import uuid
 from concurrent.futures import ThreadPoolExecutor
-from itertools import count
 
 import httpx
 import openai
@@ -15,42 +14,11 @@ from specfleet.gateway import relay
 from specfleet.gateway.server import listen
 from specfleet_common.errors import FatalError
 from specfleet_common.redis.streams import MAX_CONNECTIONS
-from tests.support.fleet import PATIENCE_S, Client, wait_until
+from tests.support.fleet import PATIENCE_S, wait_until
 from tests.support.gateway import gateway
+from tests.support.played import DONE, PIECE, START, Played, error
 
-START = {"type": "start", "model": "m", "fingerprint": "f", "seed": "1", "prompt_tokens": "9"}
-PIECE = {"type": "tokens", "text": "a", "token_ids": "[1]", "reasoning": "hm"}
-DONE = PIECE | {
-    "type": "done",
-    "finish_reason": "stop",
-    "usage": '{"prompt_tokens": 9, "completion_tokens": 1}',
-    "stats": '{"cached_tokens": 8}',
-}
 ASK = {"model": "m", "messages": [{"role": "user", "content": "?"}]}
-
-
-def error(code):
-    return {"type": "error", "code": code, "retryable": "true", "message": "why"}
-
-
-class Played(Client):
-    def announce(self, ready):
-        self.redis.set(f"{self.namespace}:fleet", json.dumps({"ready": ready}))
-
-    def received(self, number):
-        key = f"{self.namespace}:requests"
-        wait_until(lambda: self.redis.xlen(key) >= number)
-        return [json.loads(fields["json"])["id"] for _, fields in self.redis.xrange(key)]
-
-    def write(self, request_id, *events):
-        entries = self.redis.xrange(f"{self.namespace}:requests")
-        (entry_id,) = [at for at, body in entries if json.loads(body["json"])["id"] == request_id]
-        for number, own in zip(count(len(self.entries(request_id)) + 1), events):
-            event = own | {"entry_id": entry_id} if number == 1 else own
-            self.redis.xadd(f"{self.namespace}:results:{request_id}", event, id=f"{number}-0")
-
-    def cancelled(self):
-        return {fields["id"] for _, fields in self.redis.xrange(f"{self.namespace}:cancel")}
 
 
 @pytest.fixture
@@ -198,6 +166,7 @@ def test_a_gateway_that_stops_cancels_what_is_open(any_redis, fleet):
     assert fleet.cancelled() == set(ids)
 
 
+@pytest.mark.slow
 async def test_hundreds_of_streams_are_open_at_once(fleet):
     port, number = httpx.URL(fleet.url).port, 10 * MAX_CONNECTIONS
     streams = [await asyncio.open_connection("127.0.0.1", port) for _ in range(number)]

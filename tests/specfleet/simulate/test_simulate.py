@@ -238,7 +238,7 @@ def test_every_option_has_help():
 
 
 def test_importing_the_command_loads_neither_torch_nor_matplotlib():
-    code = "import sys, specfleet.cli; print(*sys.modules)"
+    code = "import sys, specfleet.cli; specfleet.cli.make_app(); print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
     assert "specfleet.cli.simulate" in loaded
     assert not {"torch", "matplotlib"} & set(loaded)

@@ -130,11 +130,19 @@ def test_agreement_and_whose_difference_fails_a_run(name, answer, case, compared
     assert len(summary.problems) == (num_differing if name == "auto" else 0)
 
 
-@pytest.mark.parametrize(("dtype", "fails"), [("float32", True), ("bfloat16", False)])
-def test_only_in_16_bits_may_the_fleets_modes_differ(dtype, fails):
+@pytest.mark.parametrize(
+    ("target", "fails"),
+    [
+        ({"dtype": "float32"}, True),
+        ({"dtype": "bfloat16"}, False),
+        ({"dtype": "bfloat16", "tuning": {"same_bits": False}}, False),
+        ({"dtype": "bfloat16", "tuning": {"same_bits": True}}, True),
+    ],
+)
+def test_only_in_16_bits_without_the_same_bits_may_the_fleets_modes_differ(target, fails):
     plain, auto = (sample((1, 1), token_ids=[token]) for token in (1, 2))
     run = record(turn("plain", plain), turn("auto", auto))
-    members = [{"role": "target", "dtype": dtype}, {"role": "draft", "dtype": "float16"}]
+    members = [{"role": "target"} | target, {"role": "draft", "dtype": "float16"}]
     run.contenders["plain"].settings["members"] = members
     found = summarise(run).problems, summarise(run).cautions
     assert [sum("auto differs" in line for line in lines) for lines in found] == [fails, not fails]

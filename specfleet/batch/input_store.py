@@ -9,16 +9,20 @@ from specfleet.batch.lines import InputLine, OpenAILine
 from specfleet_common.errors import FatalError
 
 _TABLE = """
+PRAGMA cache_size = -256;
 CREATE TABLE lines (number INTEGER PRIMARY KEY, digest TEXT UNIQUE, is_openai INT, content TEXT);
 CREATE TABLE counts (identity TEXT PRIMARY KEY, count INT) WITHOUT ROWID;
 """
 _COUNT = "INSERT INTO counts VALUES (?, 1) ON CONFLICT (identity) DO UPDATE SET count = count + 1"
 
 
-class InputTable:
+class InputStore:
     """The input's lines in SQLite, each with the digest that names it in the output."""
 
-    def __init__(self, database: sqlite3.Connection, lines: Iterable[InputLine]) -> None:
+    def __init__(
+        self, database: sqlite3.Connection, lines: Iterable[InputLine], kind: type[InputLine]
+    ) -> None:
+        self.kind = kind  # of the lines that are not OpenAI's
         self._database = database
         self._is_openai: bool | None = None  # by the first readable line
         database.executescript(_TABLE)
@@ -35,7 +39,7 @@ class InputTable:
         rows = self._database.execute("SELECT * FROM lines ORDER BY 1 LIMIT -1 OFFSET ?", [skip])
         for number, digest, is_openai, content in rows:
             value, problem = json.loads(content)
-            kind = OpenAILine if (is_openai if value else self._is_openai) else InputLine
+            kind = OpenAILine if (is_openai if value else self._is_openai) else self.kind
             yield kind(number, value, problem, digest)
 
     def places(self, skip: int = 0) -> Iterator[tuple[int, str]]:
@@ -57,9 +61,11 @@ class InputTable:
 
 
 @contextmanager
-def open_input_table(lines: Iterable[InputLine]) -> Iterator[InputTable]:
+def open_input_store(
+    lines: Iterable[InputLine], kind: type[InputLine] = InputLine
+) -> Iterator[InputStore]:
     try:
         with closing(sqlite3.connect("")) as database:  # on disk, and gone when we are
-            yield InputTable(database, lines)
+            yield InputStore(database, lines, kind)
     except sqlite3.Error as error:
         raise FatalError(f"cannot keep the batch's working files: {error}") from None

@@ -1,0 +1,1 @@
+"""A conversation in the terminal, or through a pipe."""

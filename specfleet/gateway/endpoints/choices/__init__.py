@@ -1,0 +1,1 @@
+"""OpenAI's chat and text completions, whose answers are lists of choices."""

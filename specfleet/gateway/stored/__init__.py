@@ -1,0 +1,1 @@
+"""Responses that outlive their call, in Redis, where any gateway finds them."""
