@@ -18,7 +18,7 @@ from specfleet_common.protocol.entry import read_entry
 from specfleet_common.protocol.events import ErrorEvent, encode_event
 from specfleet_common.protocol.request import Request
 from specfleet_common.request_setup import RequestSetup
-from specfleet_common.sampling import Draws, Logprobs, Sampling
+from specfleet_common.sampling import Draws, LogitBias, Logprobs, PromptScore, Sampling
 
 # An input is a few hundred bytes, and takes well under a millisecond.
 _HANG_CPU_S = 1.0
@@ -30,12 +30,14 @@ _ODD_BYTES += [b"\x91" * 1100, b"[" * 1100, b'"\\ud800"', b"\xed\xa0\x80", b"1e9
 _HEADER: dict[str, Any] = {"request": "1-0", "owner": "o", "round": 3, "traceparent": ""}
 _TREE = TokenTree([4, 5], [-1, 0], [-0.5, -1.5], [False, True])
 _DRAWS = [Draws([4], [5, 6], [0.0, -1.25], [6])]
-_SETUP = RequestSetup(2, Sampling(300, logit_bias=((3, -1.5),)))
+_SETUP = RequestSetup(2, Sampling(300, logit_bias=LogitBias([3], [-1.5])))
 _MESSAGES = messages.encode(
     [
         messages.VerifyJob(**_HEADER, base=0, tokens=[7], setup=_SETUP, tree=_TREE, draws=_DRAWS),
         messages.Drafted(**_HEADER, worker="w", tree=_TREE, draws=_DRAWS),
         messages.Verified(**_HEADER, worker="w", path=[0], bonus=8, logprobs=[Logprobs(0, [])]),
+        messages.ScoreJob(**_HEADER, base=2, tokens=[], start=1, num_top=1),
+        messages.Scored(**_HEADER, worker="w", scores=[PromptScore(-1.5, [(4, -0.5)], 2)]),
     ]
 )
 

@@ -24,7 +24,7 @@ class Proxy:
     """A proxy on a free port, served by threads."""
 
     def __init__(self, redis_port: int) -> None:
-        self._redis_port = redis_port
+        self.redis_port = redis_port
         self._links: list[_Link] = []
         self._loop = asyncio.new_event_loop()
         server = self._loop.run_until_complete(asyncio.start_server(self._serve, "127.0.0.1", 0))
@@ -44,7 +44,7 @@ class Proxy:
 
     async def _serve(self, from_client: asyncio.StreamReader, client: asyncio.StreamWriter) -> None:
         try:
-            from_server, server = await asyncio.open_connection("127.0.0.1", self._redis_port)
+            from_server, server = await asyncio.open_connection("127.0.0.1", self.redis_port)
         except OSError:
             client.transport.abort()
             return

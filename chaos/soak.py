@@ -3,6 +3,8 @@
 import json
 import random
 from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Annotated
@@ -19,6 +21,8 @@ _FLAGS = {"result_ttl_s": 1, "target.kv_cache_gb": 0.002, "draft.kv_cache_gb": 0
 _REPLIES = KEYS.replies("soak")
 # Allocators keep some of what is freed. A leak of 1 kB a request would exceed this.
 _SLACK_BYTES = 8 * 2**20
+# By half-way they have what they need. Of 100,000 requests, a leak of 50 bytes each would show.
+_LATE_SLACK_BYTES = 2 * 2**20
 
 
 @dataclass(frozen=True)
@@ -36,23 +40,35 @@ def main(
 ) -> None:
     rng = random.Random(seed)
     first = requests // 10
+    half = requests // 2
     with staged({"orchestrator": 1, "target": 1, "draft": 1}, _FLAGS) as stage:
         outcomes = _serve(stage, rng, range(first))
         before = _measure(stage)
-        outcomes += _serve(stage, rng, range(first, requests))
+        outcomes += _serve(stage, rng, range(first, half))
+        middle = _measure(stage)
+        outcomes += _serve(stage, rng, range(half, requests))
         after = _measure(stage)
-        print(f"{'':24}{f'after {first}':>14}{f'after {requests}':>14}")
-        print(f"{'Redis keys':24}{len(before.keys):14}{len(after.keys):14}")
-        for name, tokens in before.free_kv.items():
-            print(f"{f'{name}, free KV':24}{tokens:14}{after.free_kv[name]:14}")
-        for name, size in before.memory.items():
-            print(f"{f'{name}, MiB':24}{size / 2**20:14.1f}{after.memory[name] / 2**20:14.1f}")
+        _report({first: before, half: middle, requests: after})
         if (before.keys, before.free_kv) != (after.keys, after.free_kv):
             raise BrokenPromiseError(f"the fleet held {before}, and now holds {after}")
         for name, size in before.memory.items():
-            if after.memory[name] > size + _SLACK_BYTES:
+            most = min(size + _SLACK_BYTES, middle.memory[name] + _LATE_SLACK_BYTES)
+            if after.memory[name] > most:
                 raise BrokenPromiseError(f"the memory of the {name} process has grown")
         print(f"PASSED: {dict(outcomes)}")
+
+
+def _report(footprints: dict[int, Footprint]) -> None:
+    def row(name: str, cells: Iterable[object]) -> None:
+        print(f"{name:32}" + "".join(f"{cell!s:>14}" for cell in cells))
+
+    columns = list(footprints.values())
+    row("", (f"after {count}" for count in footprints))
+    row("Redis keys", (len(one.keys) for one in columns))
+    for name in columns[0].free_kv:
+        row(f"{name}, free KV", (one.free_kv[name] for one in columns))
+    for name in columns[0].memory:
+        row(f"{name}, MiB", (f"{one.memory[name] / 2**20:.1f}" for one in columns))
 
 
 def _serve(stage: Stage, rng: random.Random, numbers: range) -> Counter[str]:
@@ -72,6 +88,10 @@ def _serve(stage: Stage, rng: random.Random, numbers: range) -> Counter[str]:
         if num_sent - outcomes.total() >= _WINDOW:
             stage.wait_until(partial(has_room, num_sent), "any request to end")
         body = workload.request(rng, max_tokens=8) | {"id": f"soak-{number}", "reply_to": "soak"}
+        if body.get("prompt_logprobs"):
+            # With 20, events reach a megabyte, and what malloc keeps of those swings by more than
+            # the slack: it would hide a leak as easily as feign one.
+            body["prompt_logprobs"] = 1
         # Every way to end is a way to leave something behind.
         endings: dict[int, workload.Body] = {1: {"max_tokenz": 1}, 2: {"timeout_s": rng.random()}}
         body |= endings.get(number % 20, {})
@@ -101,8 +121,17 @@ def _measure(stage: Stage) -> Footprint:
 
 
 def _memory(stage: Stage) -> dict[str, int]:
-    resident = {str(a.role): psutil.Process(a.process.pid).memory_info().rss for a in stage.actors}
-    return {**resident, "Redis": stage.redis.info("memory")["used_memory"]}
+    """Gives each role's resident bytes, and those that only the largest of its children holds."""
+    sizes = {"Redis": stage.redis.info("memory")["used_memory"]}
+    for actor in stage.actors:
+        process = psutil.Process(actor.process.pid)
+        sizes[str(actor.role)] = process.memory_info().rss
+        unshared = [0]
+        for child in process.children(recursive=True):
+            with suppress(psutil.NoSuchProcess):
+                unshared.append(child.memory_full_info().uss)
+        sizes[f"{actor.role}'s child"] = max(unshared)
+    return sizes
 
 
 if __name__ == "__main__":

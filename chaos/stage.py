@@ -5,7 +5,6 @@ import multiprocessing
 import os
 import shutil
 import signal
-import socket
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,24 +14,22 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, TypeVar
 
-import redis
-from redis.backoff import NoBackoff
-from redis.retry import Retry
-
 from chaos import roles
 from chaos.proxy import Proxy
-from specfleet.local.children import Child, stop_children
-from specfleet.local.private_redis import find_server
+from chaos.servers import ReplicaSet, Server
 from specfleet_common.protocol.keys import Keys
 from specfleet_common.protocol.member import RoleName
 
 KEYS = Keys("specfleet")
 PATIENCE_S = 120
+_DURABLE = ['save ""', "appendonly yes"]
 _TINY: dict[str, object] = {
     f"{role}.{name}": value
     for role in ("target", "draft")
     for name, value in (("device", "cpu"), ("threads", 1), ("kv_cache_gb", 0.02))
 }
+# Beside a plain worker, the next of its role has this as its draft model.
+_VARIANTS = {"draft": "translating", "target": "head"}
 
 T = TypeVar("T")
 
@@ -48,6 +45,7 @@ class Actor:
     role: RoleName
     process: BaseProcess
     log_file: Path
+    is_variant: bool = False  # it has one of `_VARIANTS`
     is_doomed: bool = False  # we killed or stopped it
     thaw_at: float | None = None
 
@@ -59,30 +57,43 @@ class Actor:
 class Stage:
     """The fleet under test: its processes, its Redis and the proxy between them."""
 
-    def __init__(self, folder: Path, flags: Mapping[str, object], *, fence: bool) -> None:
+    def __init__(
+        self, folder: Path, flags: Mapping[str, object], *, fence: bool, sentinels: bool
+    ) -> None:
         self.actors: list[Actor] = []
-        self._folder = folder
+        self.folder = folder
         self._fence = fence
         self._num_started = 0
         self._forks = multiprocessing.get_context("forkserver")
         self._forks.set_forkserver_preload(roles.SLOW_IMPORTS)
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
-        self.proxy = Proxy(port)
-        self.redis: Any = redis.Redis(
-            "127.0.0.1", port, protocol=2, decode_responses=True, retry=Retry(NoBackoff(), 0)
+        self.servers = (
+            ReplicaSet(folder, _DURABLE) if sentinels else Server(folder / "redis", _DURABLE)
         )
+        self._proxies = {self.primary.port: Proxy(self.primary.port)}
+        self.url = f"redis://127.0.0.1:{self.proxy.port}"
+        if isinstance(self.servers, ReplicaSet):
+            self._proxies[self.servers.replica.port] = Proxy(self.servers.replica.port)
+            self.url = self.servers.url
         self._flags = _TINY | {f"{r}.model_name": str(folder / r) for r in ("target", "draft")}
-        self._flags |= {"redis_url": f"redis://127.0.0.1:{self.proxy.port}", **flags}
-        self._server = Child(
-            "redis", ["specfleet.local.private_redis", str(port), str(folder)], os.environ
-        )
+        self._flags |= {"redis_url": self.url, **flags}
+
+    @property
+    def primary(self) -> Server:
+        return self.servers.primary if isinstance(self.servers, ReplicaSet) else self.servers
+
+    @property
+    def redis(self) -> Any:
+        return self.primary.redis
+
+    @property
+    def proxy(self) -> Proxy:
+        return self._proxies[self.primary.port]
 
     def start(self, cast: Mapping[RoleName, int]) -> None:
-        saving = self._forks.Process(target=roles.save_models, args=(self._folder,))
+        saving = self._forks.Process(target=roles.save_models, args=(self.folder,))
+        self.servers.start()
         saving.start()
         saving.join()
-        self.wait_until(self._redis_answers, "Redis to start")
         for role, count in cast.items():
             for _ in range(count):
                 self.spawn(role)
@@ -90,11 +101,16 @@ class Stage:
 
     def spawn(self, role: RoleName) -> None:
         self._num_started += 1
-        log_file = self._folder / f"{self._num_started:03}-{role}.log"
-        arguments = (role, self._flags, log_file, self._fence)
+        log_file = self.folder / f"{self._num_started:03}-{role}.log"
+        proxies = {port: proxy.port for port, proxy in self._proxies.items()}
+        is_variant = role in _VARIANTS and any(
+            one.role == role and not (one.is_doomed or one.is_variant) for one in self.actors
+        )
+        model = {"draft.model_name": str(self.folder / _VARIANTS[role])} if is_variant else {}
+        arguments = (role, self._flags | model, log_file, self._fence, proxies)
         process = self._forks.Process(target=roles.run, args=arguments)
         process.start()
-        self.actors.append(Actor(role, process, log_file))
+        self.actors.append(Actor(role, process, log_file, is_variant))
 
     def tend(self) -> None:
         """Thaws, and replaces a process that could not reach Redis to start. No other may fail."""
@@ -140,52 +156,46 @@ class Stage:
         return value
 
     def count_logged(self, words: str) -> int:
-        return sum(file.read_text().count(words) for file in self._folder.glob("*.log"))
+        return sum(file.read_text().count(words) for file in self.folder.glob("*.log"))
 
     def restart_redis(self, down_s: float, lost_bytes: int = 0) -> None:
         """Kills and restarts Redis. `lost_bytes` of its log are gone, as after a power cut."""
-        os.killpg(self._server.process.pid, signal.SIGKILL)
-        stop_children([self._server])
+        self.primary.kill()
         time.sleep(down_s)
         if lost_bytes:
-            log = max(self._folder.glob("*/*.incr.aof"), key=lambda file: file.stat().st_mtime)
-            os.truncate(log, max(0, log.stat().st_size - lost_bytes))
-        self._server.start()
-        self.wait_until(self._redis_answers, "Redis to restart")
+            self.primary.lose_tail(lost_bytes)
+        self.primary.start()
 
     def freeze_redis(self, seconds: float) -> None:
-        os.killpg(self._server.process.pid, signal.SIGSTOP)
+        self.primary.signal(signal.SIGSTOP)
         try:
             time.sleep(seconds)
         finally:
-            os.killpg(self._server.process.pid, signal.SIGCONT)
+            self.primary.signal(signal.SIGCONT)
 
     def close(self) -> None:
         for actor in self.actors:
             actor.process.kill()
             actor.process.join()
-        stop_children([self._server])
-
-    def _redis_answers(self) -> bool:
-        try:
-            return bool(self.redis.ping())
-        except redis.ConnectionError:
-            return False
+        self.servers.kill()
 
 
 @contextmanager
 def staged(
-    cast: Mapping[RoleName, int], flags: Mapping[str, object], *, fence: bool = True
+    cast: Mapping[RoleName, int],
+    flags: Mapping[str, object],
+    *,
+    fence: bool = True,
+    sentinels: bool = False,
 ) -> Iterator[Stage]:
     """Starts a stage. A broken promise ends the program, and leaves every process's log."""
-    if not find_server():
-        raise SystemExit("error: this needs redis-server or valkey-server on PATH")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # or the servers would outlive us
     for name in [name for name in os.environ if name.startswith(("SPECFLEET_", "OTEL_"))]:
         del os.environ[name]
     os.environ |= {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}
     os.environ["PYTHONWARNINGS"] = "ignore:resource_tracker"  # of what killed processes held
     folder = Path(tempfile.mkdtemp(prefix="specfleet-chaos-"))
-    stage = Stage(folder, flags, fence=fence)
+    stage = Stage(folder, flags, fence=fence, sentinels=sentinels)
     try:
         stage.start(cast)
         yield stage

@@ -14,8 +14,9 @@ if not torch.cuda.is_available():
 
 from specfleet.local.children import Child, stop_children
 from specfleet.local.private_redis import find_server
-from tests.support import models
+from tests.support import models, vocabularies
 from tests.support.fleet import wait_until
+from tests.support.interpreter import like_a_card
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -32,6 +33,8 @@ torch.set_num_threads(1)
 
 for name in [name for name in os.environ if name.startswith(("SPECFLEET_", "OTEL_"))]:
     del os.environ[name]
+# No test leaves packed weights in the user's cache, or finds what another has left.
+os.environ["SPECFLEET_CACHE_GB"] = "0"
 
 
 def pytest_runtest_setup(item):
@@ -46,6 +49,8 @@ def interpreter():
     if not find_spec("triton"):
         assert not os.environ.get("CI"), "CI must test the attention kernel"
         pytest.skip("Triton is not installed")
+    with like_a_card():
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], scope="session")
@@ -124,6 +129,19 @@ def stranger(tmp_path_factory):
     """A model with another token map."""
     tokenizer = models.byte_level_tokenizer(["pack my box with five dozen liquor jugs"])
     return models.save(models.random_model(), tmp_path_factory.mktemp("stranger"), tokenizer)
+
+
+@pytest.fixture(scope="session")
+def permuted(tmp_path_factory):
+    """The tiny model under other ids."""
+    return vocabularies.save_permuted(models.random_model(), tmp_path_factory.mktemp("permuted"))
+
+
+@pytest.fixture(scope="session")
+def lossy(tmp_path_factory):
+    """A model whose tokens cannot be translated."""
+    tokenizer = vocabularies.lossy_tokenizer()
+    return models.save(models.random_model(), tmp_path_factory.mktemp("lossy"), tokenizer)
 
 
 @pytest.fixture(scope="session")

@@ -25,7 +25,9 @@ def lasting_part(record):
     if "custom_id" not in record:
         return {name: record[name] for name in record.keys() - {"stats", "message"}}
     if record["error"]:
-        return {"id": record["id"], "error": {"code": record["error"]["code"]}}
+        # A release filled both, where OpenAI's format has only the response.
+        body = {"error": {"code": record["error"]["code"]}}
+        return record | {"response": record["response"] | {"body": body}, "error": None}
     body = record["response"]["body"]
     body = {name: body[name] for name in ("id", "model", "choices")}
     return record | {"response": record["response"] | {"body": body}}

@@ -83,6 +83,7 @@ def test_a_request_goes_on_from_its_tokens_though_the_target_would_have_chosen_o
     assert tokens == sent + rest
 
 
+@pytest.mark.slow
 def test_a_target_stands_by_until_those_with_other_numerics_have_left(
     fleet_on, raise_numerics, caplog
 ):

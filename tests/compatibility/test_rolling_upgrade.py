@@ -67,6 +67,9 @@ class Process:
         assert self.popen.returncode == 0, self._log_file.read_text()
         assert {Path(file).is_relative_to(self._source) for file in files.splitlines()} == {True}
 
+    def has_logged(self, words):
+        return words in self._log_file.read_text()
+
     def close(self):
         with self.popen:
             self.popen.kill()
@@ -150,6 +153,15 @@ def assert_all_go_on(fleet, request_ids, num_events=2):
     wait_until(have_grown)
 
 
+def assert_takes_nobody_for_dead(fleet, orchestrator):
+    """A release may hold no lifeline. This waits for longer than one may be silent."""
+    (name,) = (m["name"] for m in fleet.members() if m["pid"] == orchestrator.popen.pid)
+    key, beats = f"{NAMESPACE}:lifeline:{name}", set()
+    wait_until(lambda: beats.add(fleet.redis.hget(key, "beat_ms")) or len(beats) > 8)
+    for words in ("lost its connection", "took over a request"):
+        assert not orchestrator.has_logged(words)
+
+
 def assert_serves_anew(fleet, answer):
     """A request that begins now is drafted for, and gets the release's answer."""
     fields = as_bytes(answer["fields"])
@@ -179,6 +191,8 @@ def test_streams_go_on_while_each_role_is_replaced(
         new[role].start(target_cue if role == "target" else "")
         new[role].wait_until_ready()
         assert_all_go_on(fleet, streams)
+        if role == "orchestrator":
+            assert_takes_nobody_for_dead(fleet, new[role])
         if role == "target" and target_cue:
             assert pids_of(fleet, role) == {old[role].popen.pid}
         old[role].popen.terminate()

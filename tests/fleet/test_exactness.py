@@ -26,6 +26,8 @@ def drafter(request):
 @pytest.fixture(scope="module")
 def fleet(request, redis_url, tiny, drafter):
     flags = {"target.prefill_chunk": 16, "draft.prefill_chunk": 16}
+    if drafter == "tiny":  # the target itself, which should always be right
+        flags["draft.quantize"] = "none"
     if redis_url == request.getfixturevalue("fake_redis"):  # so that both policies are run
         flags["target.tree_rows"] = 256
     with Fleet(redis_url, tiny, steady_costs=True, **flags) as fleet:
@@ -74,6 +76,7 @@ def test_a_chat_equals_transformers(fleet, tiny):
     assert result["text"].rstrip("\ufffd") == text.rstrip("\ufffd")
 
 
+@pytest.mark.slow
 def test_a_seed_gives_the_same_tokens_alone_and_among_others(fleet, drafter, plain_samples):
     alone = [fleet.generate(**request) for request in SEEDED]
     assert [result["token_ids"] for result in alone] == plain_samples
@@ -86,6 +89,7 @@ def test_a_seed_gives_the_same_tokens_alone_and_among_others(fleet, drafter, pla
     assert all(result["type"] == "done" for result in results)
 
 
+@pytest.mark.slow
 def test_each_token_in_turn_as_the_stop_token(fleet, tiny, reference):
     for token in reference[:12]:
         expected = reference[: reference.index(token) + 1]
@@ -108,6 +112,7 @@ def test_a_stop_inside_a_run_beats_max_tokens_until_max_tokens_comes_first(fleet
         assert (result["token_ids"], result["finish_reason"]) == (reference[:length], reason)
 
 
+@pytest.mark.slow
 def test_min_tokens_bars_the_stop_token_as_in_transformers(fleet, tiny, reference):
     ends = [models.EOS, reference[2]]
     expected = models.stock_greedy(tiny, PROMPT, 40, min_new_tokens=10, eos_token_id=ends)

@@ -12,12 +12,10 @@ NO_LOOKUP = {"orchestrator.lookup": False}
 GREEDY = {"prompt_token_ids": PROMPT, "temperature": 0, "max_tokens": 40}
 
 
-def test_a_drafter_with_another_token_map_is_refused_and_the_fleet_serves(
-    any_redis, tiny, stranger
-):
+def test_a_drafter_that_cannot_translate_is_refused_and_the_fleet_serves(any_redis, tiny, lossy):
     with Fleet(any_redis, tiny) as fleet:
-        with pytest.raises(DrafterRefusedError, match=f"{stranger} cannot draft for {tiny}"):
-            fleet.start(draft=stranger)
+        with pytest.raises(DrafterRefusedError, match=f"{lossy} cannot draft for {tiny}"):
+            fleet.start(draft=lossy)
         assert fleet.generate(**GREEDY)["token_ids"] == models.stock_greedy(tiny, PROMPT, 40)
 
 
@@ -52,6 +50,7 @@ def test_the_output_may_outgrow_the_drafters_context(any_redis, tmp_path, family
     assert result["stats"]["accepted_tokens"] > 0
 
 
+@pytest.mark.slow
 def test_many_of_each_role_share_the_work(redis_url, tiny, fair):
     with Fleet(redis_url, tiny, steady_costs=True) as fleet:
         fleet.start(draft=fair)
@@ -90,6 +89,7 @@ def test_requests_that_share_a_target_share_its_passes(any_redis, tiny, fair, mo
     assert sum(sizes) / len(sizes) > 3
 
 
+@pytest.mark.slow
 def test_more_requests_than_the_cache_holds_all_finish(any_redis, tiny, fair):
     small = {f"{role}.kv_cache_gb": 100 * 512 / 1e9 for role in ("target", "draft")}
     with Fleet(any_redis, tiny, steady_costs=True, **small) as fleet:

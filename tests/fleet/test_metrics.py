@@ -56,6 +56,8 @@ def test_the_counters_agree_with_the_result(fleet):
     by_source = [grown("tokens_total", source) for source in ("drafted", "forced", "bonus")]
     assert by_source[:2] == [stats["accepted_tokens"], stats["forced_tokens"]]
     assert sum(by_source) == num_tokens
+    for source, count in stats["accepted_by"].items():
+        assert grown("accepted_tokens_total", source) == count
     assert min(by_source) > 0
     assert grown("rounds_total") == stats["target_passes"]
     assert grown("requests_total", "stop") == grown("time_to_first_token_seconds_count") == 1
@@ -103,7 +105,7 @@ def test_a_waiting_request_shows_in_the_metrics_and_in_top(fleet, any_redis):
 
 
 def test_the_dashboard_and_the_manual_name_only_real_metrics_and_the_manual_all(fleet):
-    gateway = GatewayObserver(None, load_settings({}), NoOpTracer()).monitor.registry
+    GatewayObserver(None, gateway := CollectorRegistry(), NoOpTracer())
     exposed = {family.name for family in gateway.collect()}
     for member in fleet.members():
         families = text_string_to_metric_families(get(member["metrics_url"]).text)

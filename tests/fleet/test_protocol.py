@@ -1,10 +1,12 @@
 """What a Redis client sees."""
 
 import json
+import re
 
 import msgpack
 import pytest
 
+from specfleet_common.protocol.member import NUMERICS
 from tests.support.fleet import Fleet, wait_until
 
 BAD_SCHEMA = {"type": "json_schema", "json_schema": {"schema": {"properties": {"x": "y"}}}}
@@ -32,7 +34,8 @@ def test_flat_fields_as_redis_cli_sends_them(fleet):
     fleet.add(id="demo", prompt="red green", max_tokens=16, ignore_eos="true", metadata="mine")
     result = fleet.result("demo")
     start = result.events[0]
-    assert (start["model"], len(start["trace_id"]), len(start["fingerprint"])) == ("ours", 32, 16)
+    assert (start["model"], len(start["trace_id"])) == ("ours", 32)
+    assert re.fullmatch(rf"[0-9a-f]{{16}}\.{NUMERICS}\.[0-9a-f]{{8}}", start["fingerprint"])
     assert int(start["prompt_tokens"]) == result["usage"]["prompt_tokens"]
     assert (len(result["token_ids"]), result["metadata"]) == (16, "mine")
     assert 400 < fleet.redis.ttl(f"{fleet.namespace}:results:demo") <= 500
@@ -142,17 +145,18 @@ def test_reply_to_gets_one_copy_of_each_last_event(fleet):
     assert (len(replies), {reply["id"]: reply for reply in replies}) == (3, expected)
 
 
-def test_bulk_requests_wait_for_interactive_ones_and_never_hold_them_up(fleet):
+def test_bulk_requests_get_the_spare_slots_and_never_hold_interactive_ones_up(fleet):
     interactive = started(fleet, **ENDLESS)
     for name in ("bulk-0", "bulk-1", "bulk-2", "bulk-3"):
         add_bulk(fleet, id=name, **ENDLESS)
     nameless = add_bulk(fleet, prompt="red")
     assert fleet.result(f"batch:{nameless}")["message"] == "id: is required in the bulk lane"
     fleet.cancel("bulk-3")
-    assert fleet.result("bulk-3")["token_ids"] == fleet.entries("bulk-0") == []
+    wait_until(lambda: len(fleet.entries("bulk-0")) > 2)
+    assert fleet.result("bulk-3")["token_ids"] == fleet.entries("bulk-1") == []
 
     fleet.cancel(interactive)
-    wait_until(lambda: fleet.entries("bulk-0") and fleet.entries("bulk-1"))
+    wait_until(lambda: fleet.entries("bulk-1"))
     assert fleet.generate(**ENDLESS, max_tokens=2)["finish_reason"] == "length"
     assert "in use" in fleet.result(fleet.add(id="bulk-2", prompt="the other lane"))["message"]
     assert fleet.entries("bulk-2") == []

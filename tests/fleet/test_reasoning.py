@@ -48,10 +48,14 @@ def ask(fleet, variables, **options):
 )
 def test_the_grammar_starts_right_after_the_block(fleet, variables, reasoning):
     result = ask(fleet, variables, response_format=SCHEMA)
+    num_thought = result["token_ids"].index(TOKENIZER.encode("</think>")[0]) + 1 if reasoning else 0
+    assert result["stats"]["reasoning_tokens"] == num_thought
     assert result.events[-1].get("reasoning") == reasoning
     assert (json.loads(result["text"]), result["finish_reason"]) == ({"ok": 1}, "stop")
-    # None is inside the block. One of them, or EOS, may come as the last pass's bonus.
-    assert result["stats"]["forced_tokens"] - len(TOKENIZER.encode('{"ok": 1}')) in (0, 1)
+    # None is inside the block, and after one the first is a choice, since a blank line may come.
+    # One of the others, or EOS, may come as the last pass's bonus.
+    num_fixed = len(TOKENIZER.encode('{"ok": 1}')) - bool(reasoning)
+    assert result["stats"]["forced_tokens"] - num_fixed in (0, 1)
 
 
 def test_eos_cannot_end_the_answer_inside_the_block(fleet):

@@ -11,7 +11,9 @@ from structlog.testing import capture_logs
 from chaos.proxy import Proxy
 from specfleet.local.private_redis import find_server
 from specfleet_common.errors import FatalError
+from specfleet_common.protocol.keys import GROUP
 from specfleet_common.redis.connection import without_secrets
+from specfleet_orchestrator.active_requests import ActiveRequests
 from tests.support.fleet import Fleet, wait_until
 
 pytestmark = pytest.mark.usefixtures("real_redis")
@@ -128,6 +130,7 @@ def test_tls_and_an_acl_user_work_through_the_url_and_no_secret_is_logged(server
     assert "hunter2" not in str(logs)
 
 
+@pytest.mark.slow
 def test_every_role_waits_while_redis_refuses_writes(server, roomy):
     server.start()
     with Fleet(server.url, roomy, **FLAGS) as fleet:
@@ -145,3 +148,25 @@ def test_a_password_that_was_not_encoded_is_still_hidden(password):
     shown = without_secrets(f"redis://:{password}@host:6379/0")
     assert "abc" not in shown
     assert "def" not in shown
+
+
+def test_an_entry_read_before_a_failover_is_not_served_under_its_namesakes_lease(
+    real_redis, tiny, monkeypatch
+):
+    decode = ActiveRequests._decode
+
+    async def fail_over_first(active, lease, entry):
+        monkeypatch.setattr(ActiveRequests, "_decode", decode)
+        lane = f"{fleet.namespace}:requests"
+        (owner,) = fleet.redis.xpending(lane, GROUP)["consumers"]
+        swap = fleet.redis.pipeline().delete(lane).xgroup_create(lane, GROUP, "0", mkstream=True)
+        swap.xadd(lane, {"id": "namesake", "prompt": "blue", "max_tokens": 2}, entry.id)
+        swap.xreadgroup(GROUP, owner["name"], {lane: ">"}).execute()
+        active._streams.primary.num_breaks += 1
+        return await decode(active, lease, entry)
+
+    with Fleet(real_redis, tiny) as fleet:
+        monkeypatch.setattr(ActiveRequests, "_decode", fail_over_first)
+        fleet.start().send(id="lost", prompt="red", max_tokens=2)
+        assert fleet.result("namesake")["type"] == "done"
+        assert not fleet.entries("lost")

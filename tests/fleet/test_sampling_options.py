@@ -17,6 +17,7 @@ def fleet(request, any_redis, tiny):
         yield fleet.start(request.getfixturevalue(request.param))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["presence_penalty", "frequency_penalty"])
 @pytest.mark.parametrize("value", [1.5, -1.5])
 def test_each_node_is_penalised_by_its_own_ancestors(fleet, tiny, name, value):
@@ -71,6 +72,7 @@ def test_rejection_accepts_an_equal_drafters_draws_and_keeps_to_top_k(fleet, tin
     assert greedy["token_ids"] == models.stock_greedy(tiny, PROMPT, 30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("target_size", "draft_size"), [(320, 384), (384, 320), (280, 320), (320, 280)]
 )

@@ -1,6 +1,9 @@
 """What makes the fleet faster leaves its answers alone."""
 
+import math
 import time
+
+import pytest
 
 from specfleet_orchestrator.rounds import drafting
 from tests.support import models
@@ -36,9 +39,16 @@ def test_a_useless_drafter_is_soon_left_alone_and_a_good_one_is_not(
     assert num_passes(tiny) < bad / 4
 
 
+@pytest.mark.slow
 def test_drafting_ahead_changes_no_answer(any_redis, tiny, fair, monkeypatch):
     found, reroot = [], drafting.reroot
-    monkeypatch.setattr(drafting, "reroot", lambda *args: found.append(reroot(*args)) or found[-1])
+
+    def never_wait(ahead, committed, limits, _):
+        """The real price of a wait depends on how quick this machine's hops are."""
+        found.append(reroot(ahead, committed, limits, math.inf))
+        return found[-1]
+
+    monkeypatch.setattr(drafting, "reroot", never_wait)
     flags = {"orchestrator.draft_ahead": "always"}
     with Fleet(any_redis, tiny, steady_costs=True, **flags) as fleet:
         fleet.start(draft=fair)

@@ -54,6 +54,7 @@ def value_of(fleet, schema, **options):
     return value, result
 
 
+@pytest.mark.slow
 def test_forced_text_needs_no_pass_and_keeps_to_max_tokens_and_stops(fleet):
     for count in range(1, 11):
         result = fleet.both(**ASK, regex=DIGITS, max_tokens=count)
@@ -78,6 +79,7 @@ def test_exact_equals_plain_with_the_same_logprobs(fleet, temperature):
     )
 
 
+@pytest.mark.slow
 def test_forced_text_is_grafted_under_a_good_draft(fleet):
     result = fleet.both(**ASK, regex="([0-9]{2}:;:){12}", temperature=0)
     assert result["stats"]["grafting_rounds"] > 0 or not fleet.has_good_drafter
@@ -99,6 +101,7 @@ def test_values_that_share_a_first_byte(fleet):
 
 
 @pytest.mark.parametrize("style", ["fixed", "flexible"])
+@pytest.mark.slow
 def test_whitespace_cannot_run_on(fleet, style):
     bias = {str(TOKENIZER.encode(space)[0]): 100 for space in " \n\t"}
     value_of(fleet, record(ok={"type": "boolean"}), logit_bias=bias, json_whitespace=style)
@@ -156,6 +159,7 @@ def test_respell_stays_in_the_grammar_and_counts_what_it_replaced(fleet):
     assert respelt["stats"]["rolled_back_tokens"] > exact["stats"]["rolled_back_tokens"] == 0
 
 
+@pytest.mark.slow
 @settings(max_examples=6)
 @given(SCHEMAS, st.integers(0, 99))
 def test_any_schema_gives_a_valid_value_under_both_rules(fleet, schema, seed):

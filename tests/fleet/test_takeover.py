@@ -11,6 +11,7 @@ from specfleet_orchestrator.queue.result_log import ResultLog
 from specfleet_orchestrator.routing.exchange import Exchange
 from tests.support.fleet import Fleet, scores, wait_until
 from tests.support.grammars import as_format
+from tests.support.scoring import assert_prompt_logprobs, prompt_of
 
 FLAGS = {"orchestrator.lease_s": 0.4, "drain_s": 0}
 ENDLESS = {"prompt": "red", "ignore_eos": True, "seed": 1}
@@ -45,7 +46,7 @@ def start(fleet):
 def die_at(start, monkeypatch):
     """Runs an orchestrator up to a chosen event. It does not write that, or anything after."""
     dead, rules = set(), []
-    append, run = ResultLog.append, Leases._run
+    append = ResultLog.append
 
     async def stop_if_dead(owner):
         if owner in dead:
@@ -58,9 +59,12 @@ def die_at(start, monkeypatch):
         await stop_if_dead(results._owner)
         await append(results, event)
 
-    async def mortal_run(leases, *arguments):
-        await stop_if_dead(leases._owner)
-        return await run(leases, *arguments)
+    def mortal(method):
+        async def call(leases, *arguments, **options):
+            await stop_if_dead(leases._owner)
+            return await method(leases, *arguments, **options)
+
+        return call
 
     def die_at(rule):
         num_dead = len(dead)
@@ -73,7 +77,8 @@ def die_at(start, monkeypatch):
         rules.clear()
 
     monkeypatch.setattr(ResultLog, "append", mortal_append)
-    monkeypatch.setattr(Leases, "_run", mortal_run)
+    for name in ("_run", "take_over"):
+        monkeypatch.setattr(Leases, name, mortal(getattr(Leases, name)))
     return die_at
 
 
@@ -121,6 +126,20 @@ def test_text_that_was_held_back_for_a_stop_string_is_kept(fleet, start, die_at,
     assert fleet.result(request_id)["text"] == text
 
 
+@pytest.mark.parametrize("max_tokens", [0, pytest.param(3, marks=pytest.mark.slow)])
+def test_each_token_of_a_prompt_is_scored_once(fleet, start, die_at, roomy, max_tokens):
+    tokens = prompt_of(200, seed=max_tokens)
+    request = {"prompt_token_ids": tokens, "temperature": 0, "ignore_eos": True}
+    request_id = fleet.send(**request, prompt_logprobs=20, max_tokens=max_tokens)
+    die_at(lambda results, _: len(results.events) == 3)
+    die_at(lambda _, event: event.type == "done" or event.token_ids)
+    start()
+    result = fleet.result(request_id)
+    assert_prompt_logprobs(roomy, tokens, result["prompt_logprobs"], 20)
+    calm = fleet.generate(**request, max_tokens=3)["token_ids"]
+    assert (result["finish_reason"], result["token_ids"]) == ("length", calm[:max_tokens])
+
+
 def test_a_death_at_the_last_event_gives_one_reply(fleet, start, die_at):
     request_id = fleet.send(**ENDLESS, max_tokens=5, reply_to="last")
     die_at(lambda _, event: event.type == "done")
@@ -163,6 +182,7 @@ def test_a_frozen_owner_that_wakes_after_the_result_expired_writes_nothing(fleet
     assert fleet.redis.xlen(f"{fleet.namespace}:replies:woke") == 1
 
 
+@pytest.mark.slow
 def test_a_request_that_kills_orchestrators_ends_and_its_neighbours_do_not(fleet, start, die_at):
     with_it = [fleet.send(**ENDLESS)]
     killer = fleet.send(**ENDLESS)
@@ -252,3 +272,24 @@ def test_a_request_does_not_go_on_with_other_weights(any_redis, roomy):
         fleet.add_orchestrator()
         result = fleet.result(request_id)
         assert (result["code"], "weights" in result["message"]) == ("unavailable", True)
+
+
+@pytest.mark.slow
+def test_a_prediction_keeps_its_place_and_the_counts_by_source_go_on(fleet, start, die_at):
+    request = {"prompt": "red", "seed": 1, "regex": "[a-z]{400}"}
+    first = start()
+    text = fleet.generate(**request, speculation="off")["text"]
+    request["prediction"] = f"{text[:50]}0123{text[60:150]}{text[170:]}"
+    calm = fleet.generate(**request)
+    first.stop()
+    request_id = fleet.send(**request)
+    die_at(lambda results, _: sum(len(event.get("text", "")) for event in results.events) > 80)
+    num_earlier = len(fleet.entries(request_id))
+    start()
+    result = fleet.result(request_id)
+    assert (result["token_ids"], result["usage"]) == (calm["token_ids"], calm["usage"])
+    by_source = result["stats"]["accepted_by"]
+    assert sum(by_source.values()) == result["stats"]["accepted_tokens"]
+    checkpoints = [json.loads(event["checkpoint"]) for event in result.events[:num_earlier]]
+    earlier = [one["accepted_by"] for one in checkpoints if "accepted_by" in one][-1]
+    assert by_source["prediction"] > earlier["prediction"] > 0

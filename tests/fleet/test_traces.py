@@ -87,8 +87,16 @@ def test_a_request_that_its_caller_does_not_sample_makes_no_spans(fleet):
     assert int("ef" * 16, 16) not in {s.context.trace_id for s in fleet.spans.get_finished_spans()}
 
 
-def test_text_is_traced_when_the_user_opts_in(fleet, monkeypatch):
-    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", "true")
+@pytest.mark.parametrize("mode", ["EVENT_ONLY", "NO_CONTENT"])
+def test_a_mode_that_keeps_text_out_of_spans_is_obeyed(fleet, monkeypatch, mode):
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", mode)
+    (request,) = named(trace_of(fleet, fleet.generate(**ENDLESS, max_tokens=1)), "request")
+    assert "gen_ai.input.messages" not in request.attributes
+
+
+@pytest.mark.parametrize("mode", ["true", "SPAN_ONLY", "span_and_event"])
+def test_text_is_traced_when_the_user_opts_in(fleet, monkeypatch, mode):
+    monkeypatch.setenv("OTEL_INSTRUMENTATION_GENAI_CAPTURE_MESSAGE_CONTENT", mode)
     result = fleet.generate(**ENDLESS, max_tokens=5)
     (request,) = named(trace_of(fleet, result), "request")
     asked, answered = (

@@ -96,6 +96,7 @@ def test_stopping_a_worker_blames_nobody(any_redis, tiny):
         )
 
 
+@pytest.mark.slow
 def test_a_long_pass_keeps_its_requests_and_a_stuck_one_loses_them(any_redis, tiny, monkeypatch):
     hangs, go_on, run = threading.Event(), threading.Event(), Engine.run
 
@@ -119,6 +120,7 @@ def test_a_long_pass_keeps_its_requests_and_a_stuck_one_loses_them(any_redis, ti
         assert fleet.result(request_id)["token_ids"] == models.stock_greedy(tiny, [POISON], 30)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", [0, 42])
 def test_a_seed_gives_the_same_ids_across_a_killed_target(any_redis, tiny, fair, seed, monkeypatch):
     request, step, passes = {"prompt": "red", "seed": seed, "ignore_eos": True}, Scheduler.step, []

@@ -5,13 +5,13 @@ from unittest.mock import patch
 import psutil
 from typer.testing import CliRunner
 
-from specfleet.cli import app
+from specfleet.cli import make_app
 
 
 def invoke(*arguments):
     """Returns its standard output. The tests' own logging stays in place."""
     with patch("specfleet.cli.flags.configure_logging"):
-        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False)
+        result = CliRunner().invoke(make_app(), list(map(str, arguments)), catch_exceptions=False)
     assert result.exit_code == 0, result.output
     return result.stdout
 

@@ -7,6 +7,7 @@ import time
 import uuid
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from unittest.mock import patch
 
 import pytest
@@ -45,7 +46,8 @@ class Result:
 
     def __getitem__(self, name):
         value = self.events[-1][name]
-        return json.loads(value) if name in ("token_ids", "logprobs", "usage", "stats") else value
+        is_json = name in ("token_ids", "logprobs", "prompt_logprobs", "usage", "stats")
+        return json.loads(value) if is_json else value
 
     @property
     def pieces(self):
@@ -90,6 +92,11 @@ class Client:
                 pieces = [item for event in events[1:-1] for item in json.loads(event["logprobs"])]
                 assert pieces == result["logprobs"]
                 assert [item["token_id"] for item in pieces] == streamed
+            if "prompt_logprobs" in events[-1]:
+                scored = list(takewhile(lambda event: "prompt_logprobs" in event, events[1:-1]))
+                assert {(event["text"], event["token_ids"]) for event in scored} <= {("", "[]")}
+                pieces = [item for event in scored for item in json.loads(event["prompt_logprobs"])]
+                assert pieces == result["prompt_logprobs"]
             assert result["usage"]["completion_tokens"] == len(streamed)
         return result
 

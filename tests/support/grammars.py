@@ -4,8 +4,9 @@ from hypothesis import strategies as st
 
 from specfleet_common.grammar.compiler import GrammarCompiler
 from specfleet_common.grammar.constraint import Constraint, translate
+from specfleet_common.grammar.pool import GrammarPool
 from specfleet_common.grammar.state import GrammarSpec
-from specfleet_orchestrator.output.detokenizer import Detokenizer
+from specfleet_common.model.detokenizer import Detokenizer
 from specfleet_orchestrator.rounds.planner import JumpPlanner
 
 NAMES = st.sampled_from(["name", "population", "orderId", "orderName", "é", "red green", "z"])
@@ -31,6 +32,13 @@ SCHEMAS = st.recursive(
     max_leaves=5,
 )
 
+# After a digit comes a full stop, or a name whose spaces are forced without end.
+HANGS_LATER = 'start: /[0-9]+/ ("." | NAME " = ")\nNAME: /x +/'
+
+
+def lark(grammar):
+    return translate(Constraint("grammar", "grammar", grammar))
+
 
 def as_format(schema):
     return {"type": "json_schema", "json_schema": {"name": "answer", "schema": schema}}
@@ -41,23 +49,24 @@ def allowed(state):
 
 
 class Grammars:
-    """A tokenizer with its grammar compiler and detokenizer."""
+    """A tokenizer with its pool of grammars, a compiler in this process, and a detokenizer."""
 
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
         self.detokenize = Detokenizer(tokenizer)
         self.eos = tokenizer.eos_token_id
         self.compiler = GrammarCompiler(tokenizer, len(tokenizer), [self.eos])
+        self.pool = GrammarPool(tokenizer, len(tokenizer), [self.eos])
 
     def start(self, value, **options):
         """Returns the first state of `value`, which is a schema or a regex."""
         kind = "regex" if isinstance(value, str) else "json_schema"
         source = translate(Constraint(kind, kind, value))
         spec = GrammarSpec(source, len(self.tokenizer), (self.eos,), **options)
-        return self.compiler.start(spec)
+        return self.pool.start(spec)
 
     def planner(self, max_jump_tokens=64):
-        return JumpPlanner(self.compiler.tokenizer, self.detokenize, max_jump_tokens)
+        return JumpPlanner(self.detokenize, max_jump_tokens)
 
     def encode(self, text):
         return self.compiler.tokenizer.tokenize_str(text)

@@ -1,6 +1,7 @@
 """Tiny models and tokenizers, made on the spot, and transformers' own answers for them."""
 
 import os
+from copy import deepcopy
 from functools import cache
 
 import torch
@@ -30,6 +31,66 @@ _LLAMA = {
 }
 _MIXED = {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
 _GEMMA = _LLAMA | _MIXED | {"hidden_size": 48, "head_dim": 16, "query_pre_attn_scalar": 24}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 3, "moe_intermediate_size": 112}
+_QWEN3_5 = _LLAMA | {
+    "hidden_size": 80,
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "linear_attention", "full_attention", "linear_attention"],
+    "head_dim": 64,
+    "linear_num_key_heads": 3,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 32,
+}
+_GEMMA4 = _LLAMA | {
+    "hidden_size": 80,
+    "num_hidden_layers": 5,
+    "layer_types": [
+        f"{kind}_attention" for kind in ("sliding", "sliding", "full", "sliding", "full")
+    ],
+    "sliding_window": 8,
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "hidden_size_per_layer_input": 48,
+    "vocab_size_per_layer_input": 300,
+    "final_logit_softcapping": 8.0,
+}
+# Overrides for the larger Gemma 4 models: experts beside the MLP, and keys that serve as values.
+GEMMA4_MIXTURE = {
+    "num_kv_shared_layers": 0,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 5,
+    "top_k_experts": 3,
+    "moe_intermediate_size": 112,
+}
+_GPT_OSS = _LLAMA | {
+    "hidden_size": 160,
+    "head_dim": 16,
+    "num_local_experts": 5,
+    "num_experts_per_tok": 3,
+    "swiglu_limit": 2.0,
+    "initializer_range": 0.1,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 1e4,
+        "factor": 4.0,
+        "original_max_position_embeddings": 32,
+        "truncate": False,
+    },
+}
+# Overrides for a GPU: Qwen2.5 7B's group of heads, and matrices and contexts of many tiles.
+LIKE_A_REAL_ONE = {
+    "hidden_size": 1792,
+    "intermediate_size": 4864,
+    "num_attention_heads": 14,
+    "max_position_embeddings": 2048,
+    "initializer_range": 0.04,
+}
 FAMILIES = {
     "llama": _LLAMA,
     "mistral": _LLAMA | {"sliding_window": 8},
@@ -40,6 +101,11 @@ FAMILIES = {
     "gemma2": _GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 8.0},
     "gemma3_text": _GEMMA,
     "phi3": _LLAMA | {"sliding_window": 8},
+    "smollm3": _LLAMA | {"hidden_size": 128, "no_rope_layers": [1, 0], "initializer_range": 0.1},
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": _QWEN3_5 | _EXPERTS | {"shared_expert_intermediate_size": 48},
+    "gemma4_text": _GEMMA4,
+    "gpt_oss": _GPT_OSS | _MIXED,
     "gpt2": {"n_embd": 64, "n_layer": 2, "n_head": 4, "n_positions": 128},
 }
 
@@ -79,14 +145,23 @@ def word_marker_tokenizer():
 
 def random_model(family="llama", seed=0, **overrides):
     """Weights are large, so that attention matters and near ties are rare."""
-    ids = {"bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
-    values = FAMILIES.get(family, _LLAMA) | ids | {"vocab_size": 300, "initializer_range": 0.2}
+    values = {"initializer_range": 0.2} | FAMILIES.get(family, _LLAMA) | overrides
+    return model_of(family, values, seed)
+
+
+def model_of(family, values, seed=0):
+    """Gives a random model whose config has `values`, for the tokenizers here."""
+    tokens = {"vocab_size": 300, "bos_token_id": 1, "eos_token_id": EOS, "pad_token_id": 0}
+    config = AutoConfig.for_model(family, **deepcopy(tokens | values))
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **values | overrides))
+    model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.dim() == 1:  # biases start at 0 and norms at 1, which hides mistakes
-                parameter += 0.2 * torch.randn_like(parameter)
+        for name, tensor in model.state_dict().items():
+            # Biases start at 0 and norms at 1, which hides mistakes.
+            if tensor.dim() == 1 or name.endswith("_bias"):
+                tensor += 0.2 * torch.randn_like(tensor)
+            if name.endswith("A_log"):  # or a state would fade within a token or two
+                tensor.uniform_(-4, 0)
     return model
 
 
@@ -118,11 +193,12 @@ def has_native_kernels():
     return True
 
 
-def load(folder, drafter=False, **settings):
+def load(folder, drafter=False, head=None, head_quantize="none", **settings):
     role_settings = (DraftSettings if drafter else TargetSettings)(
         **{"model_name": folder, "device": "cpu", "kv_cache_gb": 0.004} | settings
     )
-    return load_engine(load_card(role_settings), role_settings)
+    head = head and DraftSettings(model_name=head, quantize=head_quantize)
+    return load_engine(load_card(role_settings), role_settings, head)
 
 
 @cache

@@ -4,7 +4,7 @@ import torch
 from hypothesis import strategies as st
 
 from specfleet_common.drafting.tree import ROOT, TokenTree
-from specfleet_workers.engine.backends.torch.attention import run_portably
+from specfleet_workers.engine.backends.torch.attention import PortableDecoder
 from specfleet_workers.engine.batch import Chunk
 from specfleet_workers.engine.cache.sequence import Sequence
 from tests.support import models
@@ -28,7 +28,7 @@ def run(engine, sequences):
 def runner_of(engine):
     """Gives the model on the portable decoder, and any other decoder as it is."""
     decoder = engine.decoder
-    return decoder.args[0] if getattr(decoder, "func", None) is run_portably else decoder
+    return decoder.model if isinstance(decoder, PortableDecoder) else decoder
 
 
 def assert_stock(folder, logits, tokens):

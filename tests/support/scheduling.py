@@ -1,7 +1,7 @@
 """A role behind its scheduler, with no Redis, and the jobs to give it."""
 
-from concurrent.futures import wait
 from dataclasses import replace
+from functools import partial
 from types import SimpleNamespace
 
 from specfleet_common.drafting.costs import CostCurve
@@ -13,23 +13,41 @@ from specfleet_common.protocol.messages import (
     DraftJob,
     VerifyJob,
 )
+from specfleet_common.protocol.share import Share
 from specfleet_common.request_setup import RequestSetup
 from specfleet_common.sampling import Sampling
+from specfleet_workers.device_loop.parts import NO_PARTS, choose_parts
 from specfleet_workers.draft import Drafter
+from specfleet_workers.head_drafter import try_head
 from specfleet_workers.scheduler.runner import PassRunner
 from specfleet_workers.scheduler.scheduler import Scheduler
-from specfleet_workers.scheduler.table import JobTable
+from specfleet_workers.scheduler.table import RUNNING_S, JobTable
 from specfleet_workers.target import Target
 from tests.support import models
 
 COSTS = CostCurve((1, 8, 16), (1.0, 1.0, 2.0))
+FREE_ROWS = CostCurve((1, 8), (1.0, 1.0))  # so that every job fits one pass
 
 
 class Harness:
-    """A scheduler on a fake clock. `passes` has the rows of each job in each pass."""
+    """A scheduler on a fake clock. `passes` has the rows of each job in each pass.
 
-    def __init__(self, folder, role=Target, prefill_chunk=256, compile_grammar=None, **settings):
-        engine = models.load(folder, drafter=role is Drafter, **settings)
+    With `on_device` it samples and drafts as a worker on a GPU does.
+    """
+
+    def __init__(
+        self,
+        folder,
+        role=Target,
+        prefill_chunk=256,
+        start_grammar=None,
+        costs=COSTS,
+        on_device=False,
+        **settings,
+    ):
+        # Unquantised, a model drafts itself perfectly.
+        exact = {"quantize": "none"} if role is Drafter else {}
+        engine = models.load(folder, drafter=role is Drafter, **exact | settings)
         self.passes = []
         self.now = 0.0
         self.sabotage = lambda batch: None
@@ -39,11 +57,16 @@ class Harness:
             self.passes.append([part.rows.stop - part.rows.start for part in batch.segments])
             return engine.decoder(batch)
 
+        self.parts = NO_PARTS
+        if on_device:
+            engine, self.parts = choose_parts(engine, is_drafter=role is Drafter)
+            role = partial(role, parts=self.parts)
         self.engine = replace(engine, decoder=record)
-        self.table = JobTable("w", engine.cache, compile_grammar, lambda: self.now)
-        cost_model = SimpleNamespace(costs=COSTS, record=lambda *_, **__: None)
+        self.table = JobTable("w", engine.cache, start_grammar, lambda: self.now)
+        cost_model = SimpleNamespace(costs=costs, record=lambda *_, **__: None)
+        head = try_head(engine, (), self.parts)
         runner = PassRunner(
-            self.table, self.engine, role("w", self.engine), cost_model, engine.max_rows
+            self.table, self.engine, role("w", self.engine), cost_model, engine.max_rows, head
         )
         self.scheduler = Scheduler(self.table, runner, prefill_chunk)
 
@@ -51,7 +74,9 @@ class Harness:
         """Hands over the jobs and waits for their grammars, so that all share the next pass."""
         for job in jobs:
             self.scheduler.receive(job)
-        wait(held.context.start for held in self.table.requests.values() if held.context.start)
+        for held in self.table.requests.values():
+            if held.context.masks:
+                held.context.masks.use.grammar.get_ready()
 
     def ask(self, *messages):
         for message in messages:
@@ -59,6 +84,14 @@ class Harness:
         while self.scheduler.step():
             pass
         return self.scheduler.take_replies()
+
+    def ask_once(self, *jobs):
+        """Gives all the replies, though the requests that are answered send no further job."""
+        replies = self.ask(*jobs)
+        for _ in jobs:
+            self.now += RUNNING_S + 0.01
+            replies += self.ask()
+        return replies
 
 
 def header(request):
@@ -70,6 +103,7 @@ def context(request, tokens, base):
         "base": base,
         "tokens": tokens,
         "setup": None if base else RequestSetup(1, Sampling(300)),
+        "share": None if base else Share("", request),
     }
     return header(request) | fields
 

@@ -1,6 +1,6 @@
 """A tokenizer and a template for each format of tool calls, and some tools."""
 
-from tests.support import models
+from tests.support import models, templates
 
 _TURNS = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}CALLS<|im_end|>\n{% endfor %}"
@@ -24,6 +24,11 @@ FORMATS = ("hermes", "hermes in text", "list", "llama3")
 def tokenizer_for(form):
     """Some of its tokens straddle the borders of a call."""
     tokenizer = models.byte_level_tokenizer([*models.CORPUS, '>[{" "}}, "}}]</ ": {" .<'] * 2)
+    if form in templates.MODELS:
+        tokenizer.chat_template, added, special = templates.MODELS[form]
+        tokenizer.add_tokens(added)
+        tokenizer.add_tokens(special, special_tokens=True)
+        return tokenizer
     tokenizer.add_tokens(["<think>", "</think>"])
     if form == "hermes":
         tokenizer.add_tokens(["<tool_call>", "</tool_call>"])

@@ -1,0 +1,1 @@
+"""A fuzzer for constraints. Run it as `python -m chaos.grammars`."""
