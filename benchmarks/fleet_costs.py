@@ -10,7 +10,7 @@ import sys
 import tempfile
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from itertools import pairwise
@@ -49,6 +49,7 @@ class Fleet:
 
     session: Session
     orchestrator: psutil.Process
+    settings: Settings
 
     async def generate(self, context: int, length: int, **more: Any) -> DoneEvent:
         body = {"prompt_token_ids": [7] * context, "max_tokens": length, "temperature": 0}
@@ -69,7 +70,8 @@ async def fleet_of(
     base: Settings, targets: list[Delay], drafts: list[Delay], link_s: float = 0, **changes: Any
 ) -> AsyncIterator[Fleet]:
     """The drafters are `link_s` away from Redis. `own` are the orchestrator's settings."""
-    orchestrator = base.orchestrator.model_copy(update={"lookup": False} | changes)
+    changes = {"lookup": False, "memory_tokens": 0} | changes
+    orchestrator = base.orchestrator.model_copy(update=changes)
     base = base.model_copy(update={"orchestrator": orchestrator, "namespace": uuid.uuid4().hex})
     async with AsyncExitStack() as stack:
         local = await stack.enter_async_context(local_fleet(base, num_targets=0, num_drafts=0))
@@ -90,7 +92,7 @@ async def fleet_of(
         pid = next(member.pid for member in members if member.role == "orchestrator")
         # A reader that woke for every event would take a core from the fleet.
         session = await stack.enter_async_context(Session(streams, pause_s=0.02))
-        yield Fleet(session, psutil.Process(pid))
+        yield Fleet(session, psutil.Process(pid), local.settings)
 
 
 async def rounds(base: Settings) -> None:
@@ -155,15 +157,17 @@ def write_model(folder: str) -> None:
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {"<end>": 0} | {letter: n for n, letter in enumerate(alphabet[1:], 1)}
     backend = Tokenizer(models.BPE(vocabulary, []))
-    backend.pre_tokenizer = pre_tokenizers.ByteLevel()
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = decoders.ByteLevel()
     PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<end>").save_pretrained(folder)
     config = LlamaConfig(vocab_size=VOCABULARY, max_position_embeddings=CONTEXT, eos_token_id=0)
     config.save_pretrained(folder)
 
 
-async def main(names: list[str]) -> None:
-    benchmarks = {run.__name__: run for run in (rounds, ahead, scaling)}
+Benchmark = Callable[[Settings], Awaitable[None]]
+
+
+async def main(names: list[str], benchmarks: dict[str, Benchmark]) -> None:
     if unknown := set(names) - benchmarks.keys():
         raise FatalError(f"no benchmark {unknown.pop()!r}; there are {', '.join(benchmarks)}")
     if not find_server():
@@ -176,8 +180,13 @@ async def main(names: list[str]) -> None:
             await benchmarks[name](base.model_copy(update={"redis_url": None}))
 
 
-if __name__ == "__main__":
+def run_named(*benchmarks: Benchmark) -> None:
+    """Runs those that the command line names, or else all."""
     try:
-        signals.run(main(sys.argv[1:]))
+        signals.run(main(sys.argv[1:], {run.__name__: run for run in benchmarks}))
     except FatalError as error:
         sys.exit(f"error: {error}")
+
+
+if __name__ == "__main__":
+    run_named(rounds, ahead, scaling)

@@ -13,7 +13,7 @@ from torch import Tensor
 from specfleet.local import signals
 from specfleet_common.drafting.tree import TokenTree
 from specfleet_common.model.card import load_card
-from specfleet_common.model.families import PagedState
+from specfleet_common.model.layer_states import PagedState
 from specfleet_common.protocol.member import Member, new_name
 from specfleet_common.protocol.messages import Drafted, DraftJob, Reply, Verified, VerifyJob
 from specfleet_common.redis import inbox

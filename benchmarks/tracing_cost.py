@@ -54,7 +54,8 @@ async def main(num_pairs: int) -> None:
     os.environ["OTEL_EXPORTER_OTLP_ENDPOINT"] = f"http://127.0.0.1:{server.server_port}"
     os.environ["OTEL_BSP_SCHEDULE_DELAY"] = "100"  # so that a request pays for its own export
     # A fixed budget gives both the same trees, once the drafter's calibration has settled.
-    settings = load_settings({"target.tree_rows": 6}).model_copy(update={"redis_url": None})
+    flags = {"target.tree_rows": 6, "orchestrator.memory_tokens": 0}  # the request is repeated
+    settings = load_settings(flags).model_copy(update={"redis_url": None})
     configure_logging(settings)
     async with (
         local_fleet(settings) as fleet,
