@@ -9,7 +9,7 @@ x-environment: &environment
   OTEL_EXPORTER_OTLP_ENDPOINT: http://jaeger:4318
   # With no value here, these come from your shell or an .env file.
   SPECFLEET_TARGET_MODEL_NAME:
-  SPECFLEET_DRAFT_MODEL_NAME:
+  SPECFLEET_DRAFT_MODEL_NAME: # targets read it too, since they run a head
   SPECFLEET_TARGET_KV_CACHE_GB:
   SPECFLEET_TARGET_KV_CACHE_FRACTION:
   SPECFLEET_DRAFT_KV_CACHE_FRACTION:
@@ -63,7 +63,13 @@ services:
 
   jaeger:
     image: jaegertracing/jaeger:2.15.0
+    command: [--config, /etc/jaeger.yml]
     restart: unless-stopped
+    mem_limit: 1g
+    environment:
+      GOMEMLIMIT: 800MiB
+    volumes:
+      - ./deploy/jaeger.yml:/etc/jaeger.yml:ro
     ports:
       - 127.0.0.1:16686:16686
       - 127.0.0.1:4318:4318 # for your own program's spans
@@ -74,6 +80,8 @@ services:
     environment:
       <<: *environment
       SPECFLEET_API_KEY:
+      SPECFLEET_GATEWAY_API_KEYS:
+      SPECFLEET_GATEWAY_CORS_ORIGINS:
     ports:
       - 127.0.0.1:8000:8000
 
@@ -83,7 +91,7 @@ services:
 
   draft:
     <<: *role
-    command: [draft]
+    command: [draft, --stand-by] # with no model to run, it idles rather than restart for ever
 
   target:
     <<: *role

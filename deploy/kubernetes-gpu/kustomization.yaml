@@ -16,6 +16,17 @@ patches:
       - op: add
         path: /spec/template/spec/containers/0/resources/limits/nvidia.com~1gpu
         value: 1
+      # With the device named, a worker that finds no GPU exits rather than serve on the CPU.
+      - op: add
+        path: /spec/template/spec/containers/0/env/-
+        value: {name: SPECFLEET_DRAFT_DEVICE, value: cuda}
+      - op: add
+        path: /spec/template/spec/containers/0/env/-
+        value: {name: SPECFLEET_TARGET_DEVICE, value: cuda}
+      # GKE mounts the driver here, and does not tell the linker.
+      - op: add
+        path: /spec/template/spec/containers/0/env/-
+        value: {name: LD_LIBRARY_PATH, value: /usr/local/nvidia/lib64}
   # For NCCL, between a target's ranks.
   - target: {kind: Deployment, name: target}
     patch: |

@@ -23,7 +23,7 @@ configMapGenerator:
     literals:
       - SPECFLEET_REDIS_URL=redis://redis:6379
       - SPECFLEET_TARGET_MODEL_NAME=HuggingFaceTB/SmolLM2-1.7B-Instruct
-      - SPECFLEET_DRAFT_MODEL_NAME=HuggingFaceTB/SmolLM2-135M-Instruct
+      - SPECFLEET_DRAFT_MODEL_NAME=auto # targets read it too, since they run a head
       - SPECFLEET_METRICS_HOST=0.0.0.0
       - SPECFLEET_METRICS_PORT=9464
       - SPECFLEET_LOG_FORMAT=json

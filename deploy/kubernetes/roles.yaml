@@ -63,7 +63,7 @@ spec:
     spec:
       containers:
         - name: specfleet
-          args: [draft]
+          args: [draft, --stand-by] # with no model to run, it idles rather than restart for ever
           env:
             # torch would count the node's cores.
             - name: SPECFLEET_DRAFT_THREADS
