@@ -40,8 +40,8 @@ def list_details(card: ModelCard, engine: Engine, checksums: list[str]) -> dict[
         for key, value in card.config.to_dict().items()
         if key not in _ORIGIN and value != defaults.get(key)
     }
-    if engine.tuning.same_bits:  # each generation of tensor cores rounds its own way
-        details |= {"the same bits": "on", "the GPU's architecture": _architecture(engine.device)}
+    if engine.tuning.same_bits:
+        details |= {"the same bits": "on"} | _list_gpu_stack(engine.device)
     if engine.tuning.fused_layers:
         details["fused layers"] = "on"
     attention = "paged" if engine.tuning.paged_attention else "portable"
@@ -53,6 +53,17 @@ def list_details(card: ModelCard, engine: Engine, checksums: list[str]) -> dict[
         "the attention": "native" if isinstance(engine.decoder, NativeDecoder) else attention,
     }
     return {name: _show(value) for name, value in details.items()}
+
+
+def _list_gpu_stack(device: torch.device) -> dict[str, str]:
+    """Each generation of tensor cores rounds its own way, and each compiler may order a sum so."""
+    import triton  # which a CPU's worker may lack
+
+    return {
+        "the GPU's architecture": _architecture(device),
+        "torch's version": str(torch.__version__),
+        "Triton's version": triton.__version__,
+    }
 
 
 def _architecture(device: torch.device) -> str:

@@ -162,7 +162,9 @@ def test_the_setting_trades_them_away_and_changes_the_fingerprint(device, tmp_pa
     assert (traded.tuning.same_bits, traded.tuning.switched_off) == (False, {})
     assert traded.kernel == ("triton" if device == "cpu" else "portable")
     assert kept.fingerprint == traded.fingerprint
-    assert kept.details.keys() - traded.details.keys() == {SAME_BITS, "the GPU's architecture"}
+    stack = "the GPU's architecture", "torch's version", "Triton's version"
+    assert kept.details.keys() - traded.details.keys() == {SAME_BITS, *stack}
+    assert kept.details["torch's version"] == torch.__version__
 
 
 def test_a_mixture_says_why_it_has_not_the_same_bits(device, tmp_path):
