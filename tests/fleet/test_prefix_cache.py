@@ -31,8 +31,7 @@ def test_each_later_turn_reads_only_its_new_tokens(any_redis, roomy, monkeypatch
             first_rows.clear()
             prompt = history + prompt_of(21, seed=turn + 1)
             result = fleet.generate(prompt_token_ids=prompt, **GREEDY)
-            # An answer's last token was never run, and only whole pages are kept.
-            num_kept = (len(history) - 1) // PAGE_SIZE * PAGE_SIZE if turn else 0
+            num_kept = len(history) - 1 if turn else 0  # an answer's last token was never run
             assert result["stats"]["cached_tokens"] == num_kept
             # The drafter is never told how the last round ended.
             assert len(first_rows) == 2

@@ -3,7 +3,6 @@
 import pytest
 
 from specfleet_common.errors import FatalError
-from specfleet_workers.engine.cache.pages import PAGE_SIZE
 from specfleet_workers.engine.engine import Engine
 from tests.support import models
 from tests.support.fleet import Fleet, wait_until
@@ -55,8 +54,7 @@ def test_a_later_turn_reads_only_its_new_tokens(any_redis, folder, kernel):
         for turn in range(4):
             prompt = history + prompt_of(21, seed=turn + 1)
             result = fleet.generate(prompt_token_ids=prompt, **GREEDY)
-            num_kept = (len(history) - 1) // PAGE_SIZE * PAGE_SIZE if turn else 0
-            assert result["stats"]["cached_tokens"] == num_kept
+            assert result["stats"]["cached_tokens"] == (len(history) - 1 if turn else 0)
             assert result["stats"]["accepted_tokens"] > 20
             assert result["token_ids"] == expected(folder, prompt)
             history = prompt + result["token_ids"]

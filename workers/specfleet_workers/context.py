@@ -40,8 +40,7 @@ class Context:
         """Leaves its KV to the prefix cache, and stops any work on its grammar."""
         if self.accepted:  # a conversation's next turn begins with these too
             self.sequence.commit(len(self.tokens), self.accepted)
-            self.sequence.advance(0, 0)
-        self.sequence.evict()
+        self.sequence.close()
         if self.masks:
             self.masks.use.close()
 

@@ -53,7 +53,14 @@ def head_follows(engine, reference, atol=5e-4):
     assert later.num_borrowed == 32
     run(engine, [later])
     check([later], [])
-    later.evict()
+    later.close()
+    turn = Sequence(engine.cache)
+    turn.commit(0, [*later.tokens, 12])
+    turn.borrow()
+    assert turn.num_borrowed == 33
+    run(engine, [turn])
+    check([turn], [])
+    turn.evict()
 
 
 @torch.no_grad()

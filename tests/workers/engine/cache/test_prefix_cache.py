@@ -43,6 +43,44 @@ def test_whole_pages_of_a_prefix_are_not_prefilled_again(tiny):
     assert rows_for(engine, tiny, [7, *PREFIX[1:]]) == 50
 
 
+def leave(engine, folder, tokens, salt=""):
+    """Ends a request whose last pass ran `tokens`, and gave the token 7."""
+    prefill(engine, folder, sequence := Sequence(engine.cache, salt), 0, tokens)
+    sequence.commit(len(tokens), [7])
+    sequence.close()
+
+
+@pytest.mark.parametrize("kernel", ["auto", "portable"])
+@pytest.mark.parametrize("length", [17, 47, 48, 50])
+def test_a_text_that_goes_on_from_another_reads_only_what_that_never_ran(tiny, kernel, length):
+    engine = load(tiny, 64, kernel=kernel)
+    leave(engine, tiny, PREFIX[:length])
+    assert rows_for(engine, tiny, [*PREFIX[:length], 7, 8, 9]) == 3
+    assert engine.cache.pages.num_free == 64
+
+
+def test_an_open_page_goes_to_one_text_that_has_all_of_it_and_more(tiny):
+    engine = load(tiny, 64)
+    leave(engine, tiny, PREFIX)
+    assert rows_for(engine, tiny, PREFIX) == 2
+    assert rows_for(engine, tiny, [*PREFIX[:49], 5, 7]) == 3
+    assert rows_for(engine, tiny, [*PREFIX, 7], salt="another's") == 51
+    first, second = Sequence(engine.cache), Sequence(engine.cache)
+    assert prefill(engine, tiny, first, 0, [*PREFIX, 7]) == 1
+    assert prefill(engine, tiny, second, 0, [*PREFIX, 8]) == 3
+    assert prefill(engine, tiny, first, 51, [9]) == 1
+
+
+def test_an_open_page_is_not_taken_by_a_prompt_that_is_scored(tiny):
+    engine = load(tiny, 64)
+    leave(engine, tiny, PREFIX)
+    sequence = Sequence(engine.cache)
+    sequence.commit(0, [*PREFIX, 7, 8])
+    sequence.score_from(48)
+    sequence.borrow()
+    assert sequence.num_cached == 48
+
+
 def test_a_salt_or_the_setting_keeps_requests_apart(tiny):
     engine, without = load(tiny, 64), load(tiny, 64, prefix_cache=0)
     assert [rows_for(engine, tiny, PREFIX, salt) for salt in ("", "a", "b", "a")] == [50, 50, 50, 2]
@@ -107,7 +145,7 @@ def test_sequences_that_share_and_rewrite_pages_never_disturb_each_other(tiny, c
     for _ in range(10):
         sequence = data.draw(st.sampled_from(sequences))
         if data.draw(st.integers(0, 4)) == 0:
-            sequence.evict()
+            data.draw(st.sampled_from([sequence.evict, sequence.close]))()
         length = data.draw(st.sampled_from([15, 16, 17, 32, 33, 48, 50]))
         tokens = PREFIX[:length]
         tokens[data.draw(st.sampled_from([0, 14, -1]))] += data.draw(st.integers(0, 1))

@@ -77,6 +77,8 @@ def test_any_history_gives_the_logits_of_one_pass(folder, engine, kernel):
             sequence.commit(base, accepted + draw.choice([[7], [7], [7, 8, 9], []]))
             if draw.random() < 0.1:
                 sequence.evict(draw.choice([0, len(sequence.pages) - 1]))
+            elif draw.random() < 0.15:
+                sequence.close()
     for sequence in sequences:
         sequence.evict()
         assert_stock(folder, served(engine, sequence.tokens)[1], sequence.tokens)
@@ -105,6 +107,20 @@ def test_a_prompt_leaves_snapshots_at_its_end_and_before_its_opening(
     assert borrowed == num_borrowed
     assert_stock(folder, logits, later)
     assert served(engine, later, salt="another's")[0] == 0
+
+
+@pytest.mark.parametrize("length", [17, 29, 44])
+def test_a_next_turn_goes_on_from_the_last_token_that_ran(folder, engine, length):
+    """The last round accepts three nodes, which may carry the text into another page."""
+    sequence = begun(engine, prompt_of(length))
+    sequence.tree = TokenTree([5, 6, 7], [ROOT, 0, 1], [0.0] * 3, [False] * 3)
+    run(engine, [sequence])
+    sequence.commit(length, [5, 6, 7, 8])
+    sequence.close()
+    later = sequence.tokens + prompt_of(20, seed=1)
+    borrowed, logits = served(engine, later)
+    assert borrowed == length + 3
+    assert_stock(folder, logits, later)
 
 
 def test_where_two_prompts_have_branched_a_third_finds_a_snapshot(folder, engine):

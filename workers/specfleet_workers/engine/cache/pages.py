@@ -1,4 +1,4 @@
-"""Lends out the pages of a KV cache, and finds full ones again by the text that led to them."""
+"""Lends out the pages of a KV cache, and finds them again by the text that led to them."""
 
 import hashlib
 from array import array
@@ -101,7 +101,7 @@ class Pages:
         self._keep_idle(self.max_idle)
 
     def publish(self, page: int, digest: bytes) -> None:
-        """Offers a full page to others. Nobody may write to it from here on."""
+        """Offers a page to others. Nobody may write to it while it is on offer."""
         if self.max_idle and digest not in self._by_digest:
             self._by_digest[digest], self._digests[page] = page, digest
 
@@ -109,6 +109,12 @@ class Pages:
         page = self._by_digest[digest]
         self._idle.pop(page, None)
         self._users[page] += 1
+        return page
+
+    def withdraw(self, digest: bytes) -> int:
+        """Takes an idle page off offer, and gives it to one sequence to write on."""
+        page = self.borrow(digest)
+        del self._by_digest[digest], self._digests[page]
         return page
 
     def _keep_idle(self, count: int) -> None:

@@ -86,8 +86,11 @@ class Sequence:
             pages.free(self.pages, keep=self._num_shared_pages)
             self.pages += borrowed
             self._digests += digests
-            self.num_borrowed += len(self.pages) * PAGE_SIZE - self.num_cached
-            self.num_cached = len(self.pages) * PAGE_SIZE
+            num_cached = len(self.pages) * PAGE_SIZE
+            if self.first_scored is None:
+                num_cached += self._take_open_page()
+            self.num_borrowed += num_cached - self.num_cached
+            self.num_cached = num_cached
 
     def reserve(self, num_nodes: int) -> bool:
         if self.recurrence and not self.recurrence.hold():
@@ -123,12 +126,44 @@ class Sequence:
         if length:  # the end of an answer, where the next turn goes on
             recurrence.states.publish(last, snapshot, keep=True)
 
+    def close(self) -> None:
+        """Leaves all its KV to the prefix cache, that of a last page which is still open too."""
+        self.advance(0, 0)
+        if self._num_shared_pages and self.num_cached % PAGE_SIZE:
+            digest = self._open_digest(self.num_cached)
+            self._cache.pages.publish(self.pages[self._num_shared_pages], digest)
+            if recurrence := self.recurrence:
+                recurrence.states.publish(digest, recurrence.snapshot(self.num_cached), keep=True)
+        self.evict()
+
     @property
     def _num_shared_pages(self) -> int:
         return len(self._digests) - 1
 
     def _digest_of(self, page: int, before: bytes) -> bytes:
         return digest_of(before, self.tokens[page * PAGE_SIZE : (page + 1) * PAGE_SIZE])
+
+    def _open_digest(self, end: int) -> bytes:
+        """Names the page after the shared ones, filled up to the token `end`."""
+        return digest_of(self._digests[-1], self.tokens[self._num_shared_pages * PAGE_SIZE : end])
+
+    def _take_open_page(self) -> int:
+        """Takes over the page in which an earlier text ended, if this one goes on from there.
+
+        Gives the number of tokens that it holds. It cannot be shared, since the rest is written on.
+        """
+        start = self._num_shared_pages * PAGE_SIZE
+        for end in reversed(range(start + 1, min(start + PAGE_SIZE, len(self.tokens)))):
+            if (digest := self._open_digest(end)) not in self._cache.pages:
+                continue
+            if recurrence := self.recurrence:
+                if not (snapshot := recurrence.states.find(digest)):
+                    continue
+                recurrence.states.withdraw(digest)
+                recurrence.resume(snapshot)
+            self.pages.append(self._cache.pages.withdraw(digest))
+            return end - start
+        return 0
 
     def _digests_on_offer(self) -> Iterator[bytes]:
         """Names the next pages that the prefix cache has, and that are worth taking."""

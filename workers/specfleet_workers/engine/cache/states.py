@@ -62,6 +62,9 @@ class States:
         if digest in self._kept:
             self._kept.move_to_end(digest)
 
+    def withdraw(self, digest: bytes) -> None:
+        self._kept.pop(digest, None)
+
     def _trim(self) -> None:
         while len(self._kept) > min(self.max_idle, self.num_free):
             self._kept.popitem(last=False)
