@@ -77,5 +77,5 @@ def test_a_repeated_prefix_finds_its_worker_and_its_kv(any_redis, tiny, fair):
             ids = [fleet.send(prompt_token_ids=prefix, max_tokens=1) for prefix in prefixes]
             wait_until(lambda: all(map(fleet.entries, ids)))
         assert [fleet.result(request_id)["stats"]["cached_tokens"] for request_id in ids] == [0, 0]
-        assert [cached([*prefix, 9]) for prefix in prefixes] == [64, 64]
+        assert [cached([*prefix, 9]) for prefix in prefixes] == [70, 70]
         assert cached(prefixes[0], cache_salt="mine") == 0

@@ -123,6 +123,18 @@ def test_a_next_turn_goes_on_from_the_last_token_that_ran(folder, engine, length
     assert_stock(folder, logits, later)
 
 
+def test_an_answers_open_page_takes_no_place_among_the_snapshots(folder, kernel):
+    engine = models.load(folder, kernel=kernel, kv_cache_gb=0.0008)
+    assert engine.cache.states.num_free == 3
+    prompts = [prompt_of(2 * PAGE_SIZE - 2, seed=seed) for seed in range(2)]
+    for prompt in prompts:
+        run(engine, [sequence := begun(engine, prompt)])
+        sequence.close()
+    borrowed, logits = served(engine, later := [*prompts[0], 5])
+    assert borrowed == len(prompts[0])
+    assert_stock(folder, logits, later)
+
+
 def test_where_two_prompts_have_branched_a_third_finds_a_snapshot(folder, engine):
     prompts = [prompt_of(70) + prompt_of(50, seed=seed) for seed in (1, 2, 3)]
     results = [served(engine, prompt) for prompt in prompts]

@@ -88,6 +88,13 @@ class Recurrence:
     def snapshot(self, length: int) -> Snapshot:
         return Snapshot(self._start.state, self.length, tuple(self._trail[: length - self.length]))
 
+    def inputs_from(self, length: int) -> list[Tensor]:
+        """Gives the inputs of the tokens after so many."""
+        return self._trail[length - self.length :]
+
+    def extend(self, inputs: list[Tensor]) -> None:
+        self._trail += inputs
+
     def keep(self, path: list[int], below: list[int]) -> None:
         """Makes the nodes of `path` tokens, and those of `below` the whole tree."""
         # Copies, because a node's inputs are a view of its whole pass's.

@@ -129,11 +129,14 @@ class Sequence:
     def close(self) -> None:
         """Leaves all its KV to the prefix cache, that of a last page which is still open too."""
         self.advance(0, 0)
-        if self._num_shared_pages and self.num_cached % PAGE_SIZE:
-            digest = self._open_digest(self.num_cached)
-            self._cache.pages.publish(self.pages[self._num_shared_pages], digest)
+        page = self._num_shared_pages
+        if page and self.num_cached % PAGE_SIZE:
+            last, digest = self._digests[-1], self._open_digest(self.num_cached)
+            self._cache.pages.publish(self.pages[page], digest)
             if recurrence := self.recurrence:
-                recurrence.states.publish(digest, recurrence.snapshot(self.num_cached), keep=True)
+                inputs = recurrence.inputs_from(page * PAGE_SIZE)
+                self.evict()  # which keeps the snapshot that these follow
+                recurrence.states.keep_ending(last, digest, inputs)
         self.evict()
 
     @property
@@ -157,10 +160,9 @@ class Sequence:
             if (digest := self._open_digest(end)) not in self._cache.pages:
                 continue
             if recurrence := self.recurrence:
-                if not (snapshot := recurrence.states.find(digest)):
+                if not (inputs := recurrence.states.take_ending(self._digests[-1], digest)):
                     continue
-                recurrence.states.withdraw(digest)
-                recurrence.resume(snapshot)
+                recurrence.extend(inputs)
             self.pages.append(self._cache.pages.withdraw(digest))
             return end - start
         return 0

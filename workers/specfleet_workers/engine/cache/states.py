@@ -35,6 +35,7 @@ class States:
         self.max_idle = int(idle_share * capacity)
         self._held: WeakValueDictionary[bytes, Snapshot] = WeakValueDictionary()
         self._kept: OrderedDict[bytes, Snapshot] = OrderedDict()  # least recently used first
+        self._endings: dict[bytes, tuple[bytes, list[Tensor]]] = {}  # the latest of each
 
     def __len__(self) -> int:
         """The snapshots that it keeps."""
@@ -62,9 +63,17 @@ class States:
         if digest in self._kept:
             self._kept.move_to_end(digest)
 
-    def withdraw(self, digest: bytes) -> None:
-        self._kept.pop(digest, None)
+    def keep_ending(self, digest: bytes, open_digest: bytes, inputs: list[Tensor]) -> None:
+        """Keeps the inputs of the open page after a snapshot, in that snapshot's place."""
+        if digest in self._kept:
+            self._endings[digest] = open_digest, inputs
+
+    def take_ending(self, digest: bytes, open_digest: bytes) -> list[Tensor] | None:
+        if digest in self._endings and self._endings[digest][0] == open_digest:
+            return self._endings.pop(digest)[1]
+        return None
 
     def _trim(self) -> None:
         while len(self._kept) > min(self.max_idle, self.num_free):
-            self._kept.popitem(last=False)
+            digest, _ = self._kept.popitem(last=False)
+            self._endings.pop(digest, None)
