@@ -1,6 +1,6 @@
 """Opens a batch's input and output, as JSON lines or as tables."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from functools import partial
@@ -53,12 +53,12 @@ def open_batch(
         open_table(source, prompts.template.columns, encoding, flags.sheet) as table,
         open_input_store(prompts.lines(table), RowLine) as lines,
     ):
-        columns = AnswerColumns(shared.get("response_format"))
-        writer = writer_for(table, source, target)
-        as_table = partial(TableOutput, table=table, columns=columns, writer=writer)
-        with open_output(
-            target, source, OutputFile if is_json_lines(target) else as_table
-        ) as output:
+        kind: Callable[..., OutputFile] = OutputFile
+        if not is_json_lines(target):
+            columns = AnswerColumns(shared.get("response_format"))
+            writer = writer_for(table, source, target)
+            kind = partial(TableOutput, table=table, columns=columns, writer=writer)
+        with open_output(target, source, kind) as output:
             yield lines, output
 
 

@@ -71,7 +71,7 @@ class Reasoning:
 def find_reasoning(
     tokenizer: Any, vocab_size: int, detokenize: Callable[[int], bytes]
 ) -> Reasoning | None:
-    vocab = tokenizer.get_vocab()
+    find = tokenizer.backend_tokenizer.token_to_id
 
     def spell(text: str) -> list[int]:
         """Gives the text's tokens after a tag, where no tokenizer adds a space of its own."""
@@ -79,8 +79,10 @@ def find_reasoning(
         return [token for token in tokens if detokenize(token) != b" "]
 
     for start, end, label, has_gap in _BLOCKS:
-        if max(vocab.get(start, vocab_size), vocab.get(end, vocab_size)) < vocab_size:
+        first = find(start)
+        last = find(end)
+        if first is not None and last is not None and max(first, last) < vocab_size:
             gap = (*spell("\n")[:1], *spell("\n\n")[:1]) if has_gap else ()
             gap = tuple(token for token in gap if detokenize(token).isspace())
-            return Reasoning(vocab[start], vocab[end], label=tuple(spell(label)), gap=gap)
+            return Reasoning(first, last, label=tuple(spell(label)), gap=gap)
     return None

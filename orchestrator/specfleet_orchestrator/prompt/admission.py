@@ -127,7 +127,7 @@ class Admission:
         spec = grammar.spec if grammar else None
         # Under a grammar, `ignore_eos` bars EOS until nothing else is allowed, and it then ends.
         goes_past_eos = request.ignore_eos and not grammar
-        calls = self._call_parser(request, spec, f"{sampling.seed} {tokens}") if spec else None
+        calls = self._call_parser(request, spec, sampling.seed, tokens) if spec else None
         text = prompt.prediction
         return RequestState(
             request,
@@ -159,11 +159,12 @@ class Admission:
         return self.card.eos_tokens + (form.stops if form else ())
 
     def _call_parser(
-        self, request: Request, spec: GrammarSpec, origin: str
+        self, request: Request, spec: GrammarSpec, seed: int, tokens: list[int]
     ) -> ToolCallParser | None:
         if not (names := [tool.function.name for tool in request.callable_tools]):
             return None
         form = self._tool_format
+        origin = f"{seed} {tokens}"
         reader = reader_for(form, origin, json_lines_of(spec.source) if form.kind == "xml" else {})
         return ToolCallParser(request, form, reader, names if may_skip_tag(request, form) else ())
 

@@ -113,7 +113,8 @@ class Batch:
         start, end = sequence.num_cached, sequence.num_cached + chunk.num_tokens
         rows = slice(len(self.tokens), len(self.tokens) + chunk.num_rows)
         self.tokens += sequence.tokens[start:end] + tree.tokens[nodes.start : nodes.stop]
-        self.positions += [*range(start, end), *(end - 1 + tree.depth(node) for node in nodes)]
+        depths = tree.depths()[nodes.start : nodes.stop]
+        self.positions += [*range(start, end), *(end - 1 + depth for depth in depths)]
         keys = range(end + nodes.stop)
         self.slots += (slot_of(sequence.pages, key) for key in keys[-chunk.num_rows :])
         self.logit_rows += range(rows.stop - chunk.num_logit_rows, rows.stop)

@@ -59,7 +59,7 @@ def layout_of(weight: Weight) -> Layout:
     inputs = weight.shape[1]
     if isinstance(weight, Tensor):
         return _float_layout(_narrowest_type(weight), inputs)
-    slab = weight.read(*next(slab_bounds(weight.shape)))
+    slab = weight.read(0, 1)  # every slab has the same bits, groups and dtypes
     if isinstance(slab, Tensor):
         return _float_layout(slab.dtype, inputs)
     if slab.group % _HALF_BLOCK and slab.group < inputs:

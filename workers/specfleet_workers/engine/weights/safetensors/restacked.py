@@ -11,7 +11,7 @@ from torch import Tensor
 from specfleet_workers.engine.weights.checkpoint import digest_samples, sample_middles
 from specfleet_workers.engine.weights.checksum import Checksum
 from specfleet_workers.engine.weights.quantised import Weight
-from specfleet_workers.engine.weights.source import WeightSource
+from specfleet_workers.engine.weights.safetensors.source import SafetensorsSource
 
 _EXPERT = re.compile(r"(.*\.experts)\.\d+\.(gate|up|down)_proj\.weight")
 _STACKS = {"gate": "gate_up_proj", "up": "gate_up_proj", "down": "down_proj"}
@@ -23,7 +23,7 @@ class RestackedSource:
     Those are of the stacks, which this never makes. A layer's experts are released together.
     """
 
-    def __init__(self, split: WeightSource) -> None:
+    def __init__(self, split: SafetensorsSource) -> None:
         self._split = split
         self.skeleton = split.skeleton
         self.matrices = split.matrices
@@ -54,7 +54,7 @@ class RestackedSource:
                 return
         self.checksum.add(stack, *self._values(stack))
         for part in self._parts[stack]:
-            self._split.release(part)
+            self._split.discard(part)
 
     def fingerprint(self, device: torch.device, dtype: torch.dtype) -> str:
         return digest_samples(self._samples, device, dtype)

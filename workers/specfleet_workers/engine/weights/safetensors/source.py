@@ -61,9 +61,14 @@ class SafetensorsSource:
         self.dtype: torch.dtype = config.dtype if config.dtype in FLOATS else next(dense).dtype
 
     def release(self, name: str) -> None:
+        for tensor in self._mapped[name]:
+            self.checksum.add(tensor.name, tensor.values)
+        self.discard(name)
+
+    def discard(self, name: str) -> None:
+        """Frees a tensor, and leaves it out of the checksum."""
         del self.tensors[name]
         for tensor in self._mapped.pop(name):
-            self.checksum.add(tensor.name, tensor.values)
             tensor.drop_pages()
 
     def fingerprint(self, device: torch.device, dtype: torch.dtype) -> str:
