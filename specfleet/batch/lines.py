@@ -105,9 +105,15 @@ class OpenAILine(InputLine):
     def answer(self, starts: list[StartEvent], dones: list[DoneEvent]) -> OutputRecord:
         answer = self._call.answer(self.digest, {})
         for index, (start, done) in enumerate(zip(starts, dones, strict=True)):
-            scores = {"logprobs": done.logprobs, "prompt_logprobs": done.prompt_logprobs}
+            tokens = TokensEvent(
+                text=done.text,
+                token_ids=done.token_ids,
+                logprobs=done.logprobs,
+                prompt_logprobs=done.prompt_logprobs,
+                origins=done.origins,
+            )
             answer.note(index, start)
-            answer.note(index, TokensEvent(text=done.text, token_ids=done.token_ids, **scores))
+            answer.note(index, tokens)
         return self._response(200, json.loads(answer.encode_whole(dones)))
 
     def refusal(self, error: RequestError) -> OutputRecord:

@@ -49,8 +49,9 @@ def trace_of(file: Path, wanted: str) -> list[SpanRecord]:
     """Finds the spans of the latest request of that id, or else those of a whole trace."""
     ended = requests(file)
     by_id = {str(span.attributes[REQUEST_ID]): span for span in ended}
-    # The gateway answers with a request's id behind one of OpenAI's prefixes.
-    if request := by_id.get(wanted) or by_id.get(re.sub("^(chat)?cmpl-", "", wanted)):
+    # The gateway answers with a request's id behind its API's prefix.
+    bare = re.sub("^((chat)?cmpl-|resp_|msg_)", "", wanted)
+    if request := by_id.get(wanted) or by_id.get(bare):
         others = {span.span_id for span in ended if span.span_id != request.span_id}
         found = [s for s in spans(file, request.trace_id) if s.trace_id == request.trace_id]
         while dropped := [s for s in found if s.span_id in others or s.parent_id in others]:

@@ -10,6 +10,7 @@ from typing import Any
 from specfleet.batch.records import OutputRecord
 from specfleet.batch.tables.table import Row, fold
 from specfleet_common.errors import quote
+from specfleet_common.grammar.schema.references import follow
 
 # Spreadsheets keep 15 digits, and would drop the zeros of 007.
 _PLAIN_NUMBER = re.compile(r"-?(?=[0-9.]{1,15}\Z)(0|[1-9][0-9]*)(\.[0-9]*[1-9])?")
@@ -90,10 +91,8 @@ def _parts(schema: Any, root: Any, seen: list[int]) -> Iterator[dict[str, Any]]:
     inner = [one for key in ("allOf", "anyOf", "oneOf") for one in schema.get(key, ())]
     inner += [schema.get("then"), schema.get("else")]
     if (reference := schema.get("$ref", "")).startswith("#/"):
-        with suppress(LookupError, TypeError):
-            target = root
-            for step in reference.split("/")[1:]:
-                target = target[step]
+        with suppress(LookupError, TypeError, ValueError):
+            *_, (_, target) = follow(root, reference)
             inner.insert(0, target)
     for one in inner:
         yield from _parts(one, root, seen)

@@ -158,6 +158,12 @@ def test_a_tables_rows_get_the_answers_that_the_fleet_gives_their_prompts(job, t
     assert job.output.read_text() == expected
 
 
+def test_an_openai_line_gets_an_origin_for_each_token(job):
+    assert job.write([chat("a", return_origins=True, ignore_eos=True)]).run() == 0
+    (record,) = job.records()
+    assert len(record["response"]["body"]["choices"][0]["origins"]) == 4
+
+
 def test_openai_lines_get_openai_records_and_a_schema_applies_to_all(job, tmp_path):
     (schema := tmp_path / "s.json").write_text('{"enum": [1, 2]}')
     lines = ["oops", chat("a", n=2), chat("b", model="gpt-4o"), chat("c") | {"url": "/v1/x"}]

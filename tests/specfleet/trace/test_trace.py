@@ -51,6 +51,11 @@ def test_a_timeline_shows_one_request_and_where_its_time_went(file):
     assert "request quick" in invoke("trace", file, TRACE_ID[:8])
 
 
+@pytest.mark.parametrize("prefix", ["cmpl-", "chatcmpl-", "resp_", "msg_"])
+def test_a_request_is_found_by_the_id_that_any_api_gave_it(file, prefix):
+    assert invoke("trace", file, f"{prefix}slow") == invoke("trace", file, "slow")
+
+
 def test_the_three_exports_hold_the_same_spans(file, tmp_path):
     invoke("trace", file, "-o", tmp_path / "new/all.json")
     spans = json.loads((tmp_path / "new/all.json").read_text())

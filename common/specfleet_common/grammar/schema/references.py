@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import unquote, urldefrag, urljoin
@@ -31,6 +32,14 @@ class Scope:
     base: str
     # Each dynamic anchor met on the way here, with the first resource that had it.
     anchors: frozenset[tuple[str, str]] = frozenset()
+
+
+def follow(target: Any, pointer: str) -> Iterator[tuple[str, Any]]:
+    """Yields each name in the JSON pointer of a `$ref`, and what it leads to."""
+    for part in unquote(pointer).split("/")[1:]:
+        name = part.replace("~1", "/").replace("~0", "~")
+        target = target[int(name) if isinstance(target, list) else name]
+        yield name, target
 
 
 class References:
@@ -75,9 +84,8 @@ class References:
         is_anchor = bool(fragment) and not fragment.startswith("/")
         target, path = self._addresses[f"{address}#{fragment}" if is_anchor else address]
         base = self._bases.get(id(target), address)
-        for part in () if is_anchor else unquote(fragment).split("/")[1:]:
-            name = part.replace("~1", "/").replace("~0", "~")
-            target = target[int(name) if isinstance(target, list) else name]
+        for name, inner in () if is_anchor else follow(target, fragment):
+            target = inner
             path = step(path, name)
             base = self._bases.get(id(target), base)
         return target, path, base

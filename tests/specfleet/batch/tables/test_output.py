@@ -71,6 +71,13 @@ def test_each_property_gets_a_column_whose_name_is_free(job):
     ]
 
 
+@pytest.mark.parametrize(("name", "spelled"), [("a b", "a%20b"), ("a/b", "a~1b")])
+def test_a_reference_with_escapes_gives_its_columns(job, name, spelled):
+    schema = {"$ref": f"#/$defs/{spelled}", "$defs": {name: {"properties": {"n": {}}}}}
+    assert job.write(texts('{"n": 1}')).run(schema=schema) == 0
+    assert job.rows() == [["text", "n", "error"], ['{"n": 1}', "1", ""]]
+
+
 @pytest.mark.parametrize(
     ("schema", "answer", "cells"),
     [
