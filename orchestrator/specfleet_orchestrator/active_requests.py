@@ -48,7 +48,6 @@ class _Arrival:
     """An entry that has been decoded."""
 
     lease: Lease
-    size: int
     submission: Submission
 
 
@@ -178,7 +177,7 @@ class ActiveRequests:
         is_nameless = submission.id is None and isinstance(submission.request, Request)
         if is_nameless and lease.key.lane is Lane.BULK:
             submission = replace(submission, request=invalid("id", "is required in the bulk lane"))
-        return _Arrival(lease, entry.size, submission)
+        return _Arrival(lease, submission)
 
     async def _open(self, arrival: _Arrival) -> tuple[ResultLog, Opened] | None:
         owner = self._services.fleet.exchange.owner
@@ -190,7 +189,7 @@ class ActiveRequests:
             return None
 
     def _start(self, arrival: _Arrival, results: ResultLog, opened: Opened) -> None:
-        key, size = arrival.lease.key, arrival.size
+        key, size = arrival.lease.key, arrival.submission.size
         request = arrival.submission.request
         slot = self._slots[key.lane].claim(request, key)
         lifecycle = Lifecycle(self._services, slot, arrival.lease, results)

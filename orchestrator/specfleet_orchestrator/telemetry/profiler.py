@@ -28,11 +28,15 @@ class RecentProfile:
     def __init__(self, setup: Setup, num_ticks: int) -> None:
         self.setup = setup
         self.current = Profile()
-        self.is_idle = True  # for as many ticks as are kept
         self.busy_at = 0.0  # seconds since the epoch
         self._num_ticks = num_ticks
-        self._num_idle_ticks = 0
+        self._num_idle_ticks = num_ticks
         self._ticks: deque[Profile] = deque(maxlen=num_ticks)
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether nothing has run for as many ticks as are kept."""
+        return self._num_idle_ticks >= self._num_ticks
 
     def tick(self) -> Profile:
         ended, self.current = self.current, Profile()
@@ -43,11 +47,9 @@ class RecentProfile:
                 self._ticks.extend(Profile() for _ in range(self._num_idle_ticks))
             self._ticks.append(ended)
             self._num_idle_ticks = 0
-            self.is_idle = False
             self.busy_at = time.time()
         else:
             self._num_idle_ticks += 1
-            self.is_idle |= self._num_idle_ticks >= self._num_ticks
         return Profile.total(self._ticks)
 
 

@@ -61,7 +61,7 @@ class Scheduler:
             if task := request.open_task:
                 self.table.answer(request, task.recall())
         ready = [request for request in allowed if request.open_task and request.context.is_ready]
-        chunks, parts = self._runner.apply(self._plan(requests, allowed, ready), requests)
+        chunks, parts = self._runner.apply(self._plan(requests, ready), requests)
         if chunks := chunks or self._runner.draft_ahead(allowed):
             self.last_pass = self._runner.run(chunks, parts, started)
             return bool(quarantine.waiting) or any(r.is_waiting or r.latest.ahead for r in requests)
@@ -70,9 +70,7 @@ class Scheduler:
             held_up[0].wait(_GRAMMAR_POLL_S)
         return bool(held_up or (quarantine.current and not allowed[0].is_waiting))
 
-    def _plan(
-        self, requests: list[HeldRequest], allowed: list[HeldRequest], ready: list[HeldRequest]
-    ) -> list[Decision]:
+    def _plan(self, requests: list[HeldRequest], ready: list[HeldRequest]) -> list[Decision]:
         """Borrows what the prefix cache has for the jobs that can run, and plans the rest."""
         runnable = dict.fromkeys(ready)
         for request in runnable:

@@ -7,13 +7,13 @@ from itertools import combinations, islice
 from specfleet_common.grammar.schema import regex
 from specfleet_common.grammar.schema.bounds import size_range, types_of, values_of
 from specfleet_common.grammar.schema.evaluated import Unevaluated, unevaluated
-from specfleet_common.grammar.schema.formats import FORMATS
+from specfleet_common.grammar.schema.formats import FORMAT_PATTERNS, FORMATS
 from specfleet_common.grammar.schema.logic import Logic
 from specfleet_common.grammar.schema.node import NOTHING, Node, Shape, gather, names, refusal
 from specfleet_common.grammar.schema.scalars import allows, path_of, patterns_of, sizes
 
 _MAX_SELECTIONS = 32
-_UUID = "^[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"
+_UUID = f"^{FORMAT_PATTERNS['uuid']}$"
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,8 @@ _SNAPSHOT_TOKENS = 1024
 # A template may write the last few tokens of a prompt otherwise once the answer is history.
 _OPENING_TOKENS = 8
 
+NO_ROW = -1  # of a step that is replayed
+
 
 @dataclass(frozen=True)
 class Walk:
@@ -34,6 +36,21 @@ class Walk:
     rows: slice
     inputs: Tensor  # of the last rows, as [rows, layers, inputs]
     stops: dict[int, Tensor]  # the state after so many steps, rising
+
+    def addresses(self) -> list[tuple[int, int, int]]:
+        """Gives each step's row or NO_ROW, and the addresses of its inputs and its stop, or 0."""
+        new_rows = range(self.rows.start, self.rows.stop)
+        start = self.inputs.data_ptr()
+        size = self.inputs.stride(0) * self.inputs.itemsize
+        kept = range(start, start + len(self.inputs) * size, size)
+        inputs = [old.data_ptr() for old in self.replayed]
+        inputs += [*[0] * (len(new_rows) - len(kept)), *kept]
+        rows = [*[NO_ROW] * len(self.replayed), *new_rows]
+        stops = {count - 1: state.data_ptr() for count, state in self.stops.items()}
+        return [
+            (row, address, stops.get(index, 0))
+            for index, (row, address) in enumerate(zip(rows, inputs, strict=True))
+        ]
 
 
 class Recurrence:

@@ -18,6 +18,7 @@ from specfleet_workers.engine.parallel.ranks import Ranks
 from specfleet_workers.engine.weights.cutting import cut_columns, cut_outputs, smallest_cut
 from specfleet_workers.engine.weights.packing import Join
 from specfleet_workers.engine.weights.quantised import QuantisedMatrix, Weight
+from specfleet_workers.engine.weights.skeleton import is_transposed
 from specfleet_workers.engine.weights.source import WeightSource
 
 # The plan's styles, by what they cut: a weight's first dimension, its second, or nothing.
@@ -166,8 +167,7 @@ def _split_by_head(source: WeightSource, attention: str, ranks: Ranks) -> None:
 
 def _inputs_dim(source: WeightSource, experts: str) -> int:
     """Gives the dimension of the inputs in the stacks of a layer's experts: 1 or 2."""
-    module = source.skeleton.get_submodule(experts)
-    return 1 if getattr(module, "is_transposed", True) else 2  # Llama 4's alone does not say
+    return 1 if is_transposed(source.skeleton.get_submodule(experts)) else 2
 
 
 def _split_experts(source: WeightSource, path: str, ranks: Ranks) -> None:

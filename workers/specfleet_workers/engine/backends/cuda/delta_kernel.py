@@ -16,7 +16,7 @@ from torch import Tensor
 from specfleet_common.model.layer_states import RecurrentState
 from specfleet_workers.engine.backends.cuda import delta_steps
 from specfleet_workers.engine.backends.cuda.checks import check_can_run
-from specfleet_workers.engine.cache.recurrence import Walk
+from specfleet_workers.engine.cache.recurrence import NO_ROW, Walk
 from specfleet_workers.engine.models.delta_net import NORM_EPS
 
 IS_INTERPRETED: bool = triton.knobs.runtime.interpret
@@ -28,7 +28,7 @@ _jit: Callable[[Callable[..., Any]], Any] = triton.jit(
 
 _STEP = tl.constexpr(delta_steps.STEP_SIZE)
 _SEQUENCE = tl.constexpr(delta_steps.SEQUENCE_SIZE)
-_NO_ROW = tl.constexpr(delta_steps.NO_ROW)
+_NO_ROW = tl.constexpr(NO_ROW)
 _NORM_EPS = tl.constexpr(NORM_EPS)
 # So few columns fit the registers of one warp, whose sums need no barrier.
 _COLUMNS = 8

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from specfleet_common.model.layer_states import RecurrentState
-from specfleet_workers.engine.cache.recurrence import Walk
+from specfleet_workers.engine.cache.recurrence import NO_ROW, Walk
 from specfleet_workers.engine.transfer import upload
 
 # A step is: its parent; its row in the pass, or NO_ROW; the address of its inputs for the first
@@ -22,7 +22,6 @@ from specfleet_workers.engine.transfer import upload
 STEP_SIZE = 5
 # A sequence is: its first step, the end of its tokens, the end of its steps, its state's address.
 SEQUENCE_SIZE = 4
-NO_ROW = -1
 
 _Step = tuple[int, int, int, int]  # without its parent
 
@@ -43,7 +42,9 @@ def lay_out(walks: list[Walk], shape: RecurrentState, device: torch.device) -> S
     steps: list[int] = []
     windows: list[int] = []
     for walk, walk_paths in zip(walks, paths, strict=True):
-        described = _describe(walk, shape)
+        described = [
+            (row, inputs, shape.num_inputs, stop) for row, inputs, stop in walk.addresses()
+        ]
         first = len(steps) // STEP_SIZE
         before = _add_chain(windows, num_steps, _window_of(walk, shape), parent=0)
         last_token = _add_chain(steps, 0, described[: walk.num_tokens], before)
@@ -66,22 +67,6 @@ def _window_of(walk: Walk, shape: RecurrentState) -> list[_Step]:
     end = walk.state.data_ptr() + shape.size * walk.state.itemsize
     size = shape.num_channels * walk.state.itemsize
     return [(NO_ROW, end - back * size, shape.size, 0) for back in range(shape.num_taps - 1, 0, -1)]
-
-
-def _describe(walk: Walk, shape: RecurrentState) -> list[_Step]:
-    """Gives each of a walk's tokens and nodes."""
-    new_rows = range(walk.rows.start, walk.rows.stop)
-    start = walk.inputs.data_ptr()
-    size = walk.inputs.stride(0) * walk.inputs.itemsize
-    kept = range(start, start + len(walk.inputs) * size, size)
-    addresses = [inputs.data_ptr() for inputs in walk.replayed]
-    addresses += [*[0] * (len(new_rows) - len(kept)), *kept]
-    rows = [*[NO_ROW] * len(walk.replayed), *new_rows]
-    stops = {count - 1: state.data_ptr() for count, state in walk.stops.items()}
-    return [
-        (row, address, shape.num_inputs, stops.get(index, 0))
-        for index, (row, address) in enumerate(zip(rows, addresses, strict=True))
-    ]
 
 
 def _paths_of(walk: Walk) -> list[list[int]]:

@@ -74,19 +74,8 @@ class NativeDecoder:
 
 def _describe_strides(walk: Walk, first: int) -> list[int]:
     """Gives the numbers of a `Stride` in batch.h for each step. They are numbered from `first`."""
-    num_replayed, num_kept = len(walk.replayed), len(walk.inputs)
-    rows = [-1] * num_replayed + list(range(walk.rows.start, walk.rows.stop))
-    inputs = [old.data_ptr() for old in walk.replayed] + [0] * (len(rows) - num_replayed - num_kept)
-    inputs += (kept.data_ptr() for kept in walk.inputs)
     state = walk.state.data_ptr()
     described: list[int] = []
-    for step, parent in enumerate(walk.parents):
-        stop = walk.stops[step + 1].data_ptr() if step + 1 in walk.stops else 0
-        described += (
-            ROOT if parent == ROOT else first + parent,
-            rows[step],
-            state,
-            inputs[step],
-            stop,
-        )
+    for parent, (row, inputs, stop) in zip(walk.parents, walk.addresses(), strict=True):
+        described += ROOT if parent == ROOT else first + parent, row, state, inputs, stop
     return described
